@@ -1,0 +1,1 @@
+"""Conditionals and per-subject densities, read from the graph of any PyMC model."""

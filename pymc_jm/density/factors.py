@@ -1,0 +1,86 @@
+"""The factors of a model's density, and the conditional of some of its variables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+from pytensor.compile.ops import ViewOp
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot, Sum
+
+from pymc_jm.density.graphs import Point, depends_on, plain, point_function
+from pymc_jm.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An array of log-density terms, as a graph of value variables, without any Jacobian."""
+
+    source: TensorVariable  # the random variable or potential that it comes from
+    terms: TensorVariable
+
+
+def conditional_factors(model: pm.Model, values: Sequence[TensorVariable]) -> list[Factor]:
+    """Every prior, likelihood and potential that depends on one of the value variables."""
+    sources = model.free_RVs + model.observed_RVs + model.potentials
+    graphs = model.logp(sources, jacobian=False, sum=False)
+    return [
+        Factor(source, plain(graph))
+        for source, graph in zip(sources, graphs, strict=True)
+        if depends_on(graph, values)
+    ]
+
+
+def transform_inputs(model: pm.Model, rv: TensorVariable) -> list[TensorVariable]:
+    """What PyMC hands to a variable's transform, such as its bounds, in value variables."""
+    return model.replace_rvs_by_values(list(rv.owner.inputs))
+
+
+def transform_jacobian(model: pm.Model, rv: TensorVariable) -> TensorVariable | None:
+    """The log-Jacobian terms of PyMC's own transform of a variable, if it has one."""
+    transform = model.rvs_to_transforms[rv]
+    if transform is None:
+        return None
+    return plain(transform.log_jac_det(model.rvs_to_values[rv], *transform_inputs(model, rv)))
+
+
+def summands(graph: TensorVariable, effects: Sequence[TensorVariable]) -> Iterator[TensorVariable]:
+    """Arrays whose elements add up to the sum of `graph`, with its outer sums undone."""
+    node = graph.owner
+    if node is None or not depends_on(graph, effects):
+        yield graph
+        return
+    op, inputs = node.op, node.inputs
+    scalar_op = op.scalar_op if isinstance(op, Elemwise) and graph.ndim == 0 else None
+    varying = [x for x in inputs if depends_on(x, effects)]
+    if isinstance(op, Sum | DimShuffle | ViewOp) or isinstance(scalar_op, ps.Identity | ps.Add):
+        for x in inputs:
+            yield from summands(x, effects)
+    elif isinstance(scalar_op, ps.Sub):
+        yield from summands(inputs[0], effects)
+        yield from summands(-inputs[1], effects)
+    elif len(varying) == 1 and (
+        isinstance(scalar_op, ps.Mul | ps.Neg)
+        or (isinstance(scalar_op, ps.TrueDiv) and varying[0] is inputs[0])
+    ):
+        for part in summands(varying[0], effects):
+            yield op(*(part if x is varying[0] else x for x in inputs))
+    elif isinstance(op, Dot) and inputs[0].broadcastable[0] and inputs[1].broadcastable[1]:
+        yield inputs[0][0] * inputs[1][:, 0]
+    else:
+        yield graph
+
+
+def refuse_nonfinite(model: pm.Model, factors: Sequence[Factor], point: Point) -> None:
+    """Raise an error that names the factors that are NaN or infinite at the point, if any."""
+    values = point_function(model, [factor.terms for factor in factors])(point)
+    names = [f.source.name for f, v in zip(factors, values, strict=True) if not np.isfinite(v).all()]
+    if names:
+        raise ModelError(
+            f"The log-density of {', '.join(map(repr, dict.fromkeys(names)))} is not finite at the "
+            "starting point. Check the data for missing or impossible values, or pass `initvals` "
+            "inside the support; `model.debug()` shows the elements at fault."
+        )

@@ -1,0 +1,107 @@
+"""The matrix by which standardised effects are scaled before they meet the data.
+
+A centred model keeps that matrix in its prior, a non-centred one in its linear predictor. Reading
+it from the graph lets one approximation serve both. A poor reading costs speed, never correctness.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Apply
+from pytensor.graph.traversal import toposort
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.basic import Join
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Shape, SpecifyShape
+from pytensor.tensor.subtensor import Subtensor
+
+from pymc_jm.density.effects import RandomEffects
+from pymc_jm.density.graphs import Point, point_function
+
+
+class Image(NamedTuple):
+    """The linear part of a variable that is the same affine function of every subject's z."""
+
+    loading: TensorVariable  # the variable, less constants, for subjects whose z are unit vectors
+    axis: int  # its subject axis
+
+
+def find_scale(
+    model: pm.Model, effects: RandomEffects, terms: Sequence[TensorVariable], point: Point
+) -> TensorVariable:
+    """A square matrix S, as late in the graph as possible, such that `terms` see z through S z."""
+    images = {effects.z: Image(pt.eye(effects.width, dtype="float64"), 1)}
+    varying, cut = {effects.z}, set()
+    for node in toposort(terms):
+        parents = varying.intersection(node.inputs)
+        if not parents or isinstance(node.op, Shape):
+            continue
+        varying.update(node.outputs)
+        image = _image(node, images) if parents <= images.keys() else None
+        if image is None:
+            cut |= parents & images.keys()
+        else:
+            images[node.out] = image
+    cut |= images.keys() & set(terms)
+
+    sizes = point_function(model, [image.loading.size for image in images.values()])(point)
+    size = dict(zip(images, sizes, strict=True))
+    lineage: dict[TensorVariable, set] = {effects.z: set()}
+    for variable in list(images)[1:]:
+        parents = images.keys() & set(variable.owner.inputs)
+        lineage[variable] = parents.union(*(lineage[parent] for parent in parents))
+
+    # Step back, redundant variables first, until the cut is as wide as z.
+    while cut and sum(size[variable] for variable in cut) != effects.width**2:
+        ordered = [variable for variable in images if variable in cut]
+        latest = ([variable for variable in ordered if lineage[variable] & cut] or ordered)[-1]
+        cut.remove(latest)
+        if latest is not effects.z:
+            cut |= images.keys() & set(latest.owner.inputs)
+    rows = [
+        pt.moveaxis(image.loading, image.axis, -1).reshape((-1, effects.width))
+        for variable, image in images.items()
+        if variable in (cut or {effects.z})
+    ]
+    return pt.concatenate(rows).astype("float64")
+
+
+def _image(node: Apply, images: dict[TensorVariable, Image]) -> Image | None:
+    """The image of a node's output, or None if the node does not treat all subjects alike."""
+    op, inputs = node.op, node.inputs
+    known = [x for x in inputs if x in images]
+    loading, axis = images[known[0]]
+    if len(node.outputs) > 1 or any(images[x].axis != axis for x in known):
+        return None
+    operands = [images[x].loading if x in images else x for x in inputs]
+    first_only = known == inputs[:1]
+    if isinstance(op, SpecifyShape | ViewOp):
+        return Image(loading, axis)
+    if isinstance(op, DimShuffle) and axis in op.new_order:
+        return Image(op(loading), op.new_order.index(axis))
+    if isinstance(op, Subtensor) and first_only:
+        index = [*op.idx_list, *[slice(None)] * loading.ndim]
+        if index[axis] == slice(None):
+            return Image(op(*operands), sum(isinstance(entry, slice) for entry in index[:axis]))
+    if isinstance(op, Join) and known == inputs and op.axis != axis:
+        return Image(op(*operands), axis)
+    is_product = isinstance(op.core_op if isinstance(op, Blockwise) else op, Dot)
+    if is_product and node.out.ndim == 2 and known == [inputs[axis]]:
+        return Image(op(*operands), axis)
+    if not isinstance(op, Elemwise):
+        return None
+    if isinstance(op.scalar_op, ps.Add | ps.Sub | ps.Neg | ps.Identity):
+        if any(x.broadcastable != node.out.broadcastable for x in known):
+            return None
+        linear = [images[x].loading if x in images else pt.zeros_like(loading) for x in inputs]
+        return Image(op(*linear), axis)
+    scales = isinstance(op.scalar_op, ps.Mul) or (isinstance(op.scalar_op, ps.TrueDiv) and first_only)
+    if scales and len(known) == 1 and all(x in images or x.broadcastable[axis] for x in inputs):
+        return Image(op(*operands), axis)
+    return None

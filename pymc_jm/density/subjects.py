@@ -1,0 +1,69 @@
+"""Which subject each term of a model's density belongs to, found by probing the graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pymc as pm
+from pytensor.tensor import TensorVariable
+
+from pymc_jm.density.factors import Factor
+from pymc_jm.density.graphs import Point, point_function
+from pymc_jm.errors import ModelError
+
+NOBODY = -1  # the owner of a term that no subject's effects change
+
+
+def find_owners(
+    model: pm.Model,
+    factors: Sequence[Factor],
+    effects: Sequence[TensorVariable],
+    points: Sequence[Point],
+) -> list[np.ndarray]:
+    """For each factor, the subject that each of its terms depends on at any of the points.
+
+    Subjects are shifted in the patterns of their index's binary digits. A term of one subject
+    changes under a pattern or its complement, which spells out the index. A term that changes
+    under both couples subjects.
+    """
+    evaluate = point_function(model, [factor.terms.ravel() for factor in factors])
+    subjects = np.arange(len(points[0][effects[0].name]))
+    rng = np.random.default_rng(0)
+    ones: list = [0] * len(factors)
+    zeros: list = [0] * len(factors)
+    for point in points:
+        before = evaluate(point)
+        shifted = {b.name: point[b.name] + rng.uniform(0.01, 0.1, point[b.name].shape) for b in effects}
+        for digit in range(max(1, int(subjects[-1]).bit_length())):
+            for seen, bit in (ones, 1), (zeros, 0):
+                chosen = (subjects >> digit) & 1 == bit
+                moved = {
+                    name: np.where(chosen, value.T, point[name].T).T.astype(point[name].dtype)
+                    for name, value in shifted.items()
+                }
+                for k, (old, new) in enumerate(zip(before, evaluate(point | moved), strict=True)):
+                    changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
+                    seen[k] = seen[k] | (changed.astype(np.int64) << digit)
+
+    for factor, one, zero in zip(factors, ones, zeros, strict=True):
+        if (one & zero).any():
+            raise ModelError(
+                f"The factor {factor.source.name!r} couples subjects: one of its terms depends on "
+                "the random effects of several, so they cannot be updated independently. Write it "
+                "as a sum of one-subject terms, and put subjects on the first axis of every random "
+                "effect. If the subjects really are dependent, leave these effects to NUTS."
+            )
+    return [np.where(one | zero, one, NOBODY) for one, zero in zip(ones, zeros, strict=True)]
+
+
+def scattered_points(model: pm.Model, point: Point) -> list[Point]:
+    """Points near and far from `point`: at a special one, such as alpha = 0, terms stand still."""
+    rng = np.random.default_rng(0)
+    continuous = model.continuous_value_vars
+    return [
+        point
+        | {
+            v.name: np.asarray(point[v.name] + spread * rng.uniform(-1, 1, point[v.name].shape), v.dtype)
+            for v in continuous
+        }
+        for spread in (1e-4, 0.5)
+    ]

@@ -1,0 +1,45 @@
+"""What a proposal must provide."""
+
+import math
+
+import numpy as np
+
+from pymc_jm.sampling.target import State, Target
+
+
+class Proposal:
+    """A way to suggest the next value. Subclasses write `draw` and `log_density`.
+
+    Both work on one flat vector: the step's variables in the model's order, on the step's scale.
+    Each chain gets its own copy of the proposal, so tuning never leaks.
+    """
+
+    needs_gradient = False
+    step_size = math.nan  # recorded in the sampler statistics
+
+    def draw(self, current: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A candidate, using no randomness but `rng`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `draw`.")
+
+    def log_density(self, candidate: np.ndarray, current: np.ndarray) -> float:
+        """log q(candidate | current), up to a constant."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no density, so a given move has no ratio. Use a proposal "
+            "that defines `log_density`, such as RandomWalk."
+        )
+
+    def tune(self, current: State, acceptance: float) -> None:
+        """Adapt after a warm-up move, which ended at `current.x`. Never called once draws are kept."""
+
+    def start(self, target: Target, state: State) -> None:
+        """Fit to the target: before a chain's first move, and when warm-up has moved it far."""
+
+    def log_correction(self, target: Target, current: State, candidate: State) -> float:
+        """log q(current | candidate) - log q(candidate | current)."""
+        return self.log_density(current.x, candidate.x) - self.log_density(candidate.x, current.x)
+
+    def propose(self, target: Target, current: State, rng: np.random.Generator) -> tuple[State, float]:
+        """A candidate and its `log_correction`."""
+        x = np.array(self.draw(current.x.copy(), rng), dtype=float).reshape(current.x.shape)
+        candidate = target.evaluate(x, current.u)
+        return candidate, self.log_correction(target, current, candidate)

@@ -1,0 +1,268 @@
+"""The carry's map from u to standardised effects z, its inverse and its gradient.
+
+With d = S z the scaled effects and t the parameters' offset from the anchor, a subject's data
+contribute roughly h'd - d'Ld / 2, where
+
+    L = E curvature E,    h = E (gradient + G t) + L centre,    E = diag(exp(W t)),
+
+and `slopes` stacks G over W. With K the prior precision of z and C C' = K + S'LS,
+
+    z = C^-T (C^-1 S'h + u).
+
+Subjects are the last axis of every array, so that the inner loops are vectorised.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numba import njit
+from pytensor.gradient import DisconnectedType, disconnected_type
+from pytensor.graph.basic import Apply, Variable
+
+from pymc_jm.density.kernel import JIT, Kernel, shaped_like
+
+type Array = np.ndarray
+
+
+@njit(**JIT)
+def _add_scaled(out: Array, weight: float, x: Array) -> None:
+    for i in range(len(out)):
+        out[i] += weight * x[i]
+
+
+@njit(**JIT)
+def _add_product(out: Array, weight: float, x: Array, y: Array) -> None:
+    for i in range(len(out)):
+        out[i] += weight * x[i] * y[i]
+
+
+@njit(**JIT)
+def _multiply(out: Array, x: Array) -> None:
+    for i in range(len(out)):
+        out[i] *= x[i]
+
+
+@njit(**JIT)
+def _dot(x: Array, y: Array) -> float:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i] * y[i]
+    return total
+
+
+@njit(**JIT)
+def _solve(root: Array, x: Array) -> None:
+    """x <- C^-1 x. `root` holds C with its diagonal inverted."""
+    for j in range(len(x)):
+        for k in range(j):
+            _add_product(x[j], -1.0, root[j, k], x[k])
+        _multiply(x[j], root[j, j])
+
+
+@njit(**JIT)
+def _solve_transposed(root: Array, x: Array) -> None:
+    """x <- C^-T x."""
+    for j in range(len(x) - 1, -1, -1):
+        for k in range(j + 1, len(x)):
+            _add_product(x[j], -1.0, root[k, j], x[k])
+        _multiply(x[j], root[j, j])
+
+
+@njit(**JIT)
+def _data_part(
+    offset: Array, slopes: Array, curvature: Array, gradient: Array, centre: Array
+) -> tuple[Array, Array, Array]:
+    """L, h, and for the gradient: E and dlog E / d(W t)."""
+    q, n = centre.shape
+    linear = np.zeros((2 * q, n))
+    for k in range(len(offset)):
+        _add_scaled(linear.ravel(), offset[k], slopes[k].ravel())
+    kept, shift = np.empty((2, q, n)), np.empty((q, n))
+    growth = kept[0]
+    for j in range(q):
+        for i in range(n):
+            # exp(4 asinh(x / 4)) is exp(x) to second order, and cannot overflow far from the anchor.
+            x = linear[q + j, i] / 4
+            hypotenuse = np.sqrt(1 + x * x)
+            growth[j, i] = (x + hypotenuse) ** 4
+            kept[1, j, i] = 1 / hypotenuse
+        for i in range(n):
+            shift[j, i] = growth[j, i] * (gradient[j, i] + linear[j, i])
+    precision = curvature.copy()
+    for j in range(q):
+        for k in range(q):
+            _multiply(precision[j, k], growth[j])
+            _multiply(precision[j, k], growth[k])
+            _add_product(shift[j], 1.0, precision[j, k], centre[k])
+    return precision, shift, kept
+
+
+@njit(**JIT)
+def _posterior(scale: Array, prior: Array, precision: Array, shift: Array) -> tuple[Array, Array, Array]:
+    """C, C^-1 S'h, and LS."""
+    q, n = shift.shape
+    scaled, root, mean = np.zeros((q, q, n)), np.zeros((q, q, n)), np.zeros((q, n))
+    for a in range(q):
+        for k in range(q):
+            if scale[a, k] != 0:
+                _add_scaled(mean[k], scale[a, k], shift[a])
+                for j in range(q):
+                    _add_scaled(scaled[j, k], scale[a, k], precision[j, a])
+    for j in range(q):
+        for k in range(j + 1):
+            entry = root[j, k]
+            for a in range(q):
+                if scale[a, j] != 0:
+                    _add_scaled(entry, scale[a, j], scaled[a, k])
+            for a in range(k):
+                _add_product(entry, -1.0, root[j, a], root[k, a])
+            if k < j:
+                _multiply(entry, root[k, k])
+            else:
+                for i in range(n):
+                    entry[i] = 1 / np.sqrt(entry[i] + prior[j])
+    _solve(root, mean)
+    return root, mean, scaled
+
+
+@njit(**JIT)
+def _sum_logs(x: Array) -> float:
+    """The sum of log x, with one logarithm for every eight elements."""
+    total, whole = 0.0, len(x) - len(x) % 8
+    for i in range(0, whole, 8):
+        product = 1.0
+        for k in range(8):
+            product *= x[i + k]
+        total += np.log(product)
+    for i in range(whole, len(x)):
+        total += np.log(x[i])
+    return total
+
+
+@njit(**JIT)
+def carry(
+    offset: Array,
+    scale: Array,
+    u: Array,
+    prior: Array,
+    slopes: Array,
+    curvature: Array,
+    gradient: Array,
+    centre: Array,
+) -> tuple[Array, ...]:
+    """z and log det dz/du, then what the gradient needs."""
+    precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre)
+    root, mean, scaled = _posterior(scale, prior, precision, shift)
+    z = mean.copy()
+    _add_scaled(z.ravel(), 1.0, u.ravel())
+    _solve_transposed(root, z)
+    log_det = np.zeros(1)
+    for j in range(len(z)):
+        log_det[0] += _sum_logs(root[j, j])
+    return z, log_det, root, mean, scaled, precision, shift, kept
+
+
+@njit(**JIT)
+def uncarry(z: Array, root: Array, mean: Array) -> Array:
+    """The u that gives z."""
+    q, n = z.shape
+    u = np.empty((q, n))
+    for j in range(q):
+        for i in range(n):
+            u[j, i] = z[j, i] / root[j, j, i] - mean[j, i]
+        for k in range(j + 1, q):
+            _add_product(u[j], 1.0, root[k, j], z[k])
+    return u
+
+
+@njit(**JIT)
+def _precision_gradient(root: Array, mean: Array, u: Array, u_bar: Array, weight: float) -> Array:
+    """The symmetric gradient with respect to CC', through its Cholesky factor."""
+    q, n = u.shape
+    inner = np.zeros((q, q, n))
+    for j in range(q):
+        for k in range(q):
+            _add_product(inner[j, k], -0.5, u[max(j, k)], u_bar[min(j, k)])
+            _add_product(inner[j, k], -0.5, u_bar[j], mean[k])
+            _add_product(inner[j, k], -0.5, u_bar[k], mean[j])
+        for i in range(n):
+            inner[j, j, i] -= weight / 2
+        _solve_transposed(root, inner[j])
+    outer = np.zeros((q, q, n))
+    for j in range(q):
+        for k in range(q):
+            _add_scaled(outer[j, k], 1.0, inner[k, j])
+        _solve_transposed(root, outer[j])
+    return outer
+
+
+@njit(**JIT)
+def carry_gradient(
+    z_bar: Array,
+    log_det_bar: Array,
+    scale: Array,
+    u: Array,
+    slopes: Array,
+    centre: Array,
+    root: Array,
+    mean: Array,
+    scaled: Array,
+    precision: Array,
+    shift: Array,
+    kept: Array,
+) -> tuple[Array, Array, Array]:
+    """Gradients with respect to the offset, S and u. `x_bar` is the gradient with respect to x."""
+    q, n = u.shape
+    u_bar = z_bar.copy()
+    _solve(root, u_bar)
+    pull_bar = u_bar.copy()  # of S'h
+    _solve_transposed(root, pull_bar)
+    posterior_bar = _precision_gradient(root, mean, u, u_bar, log_det_bar[0])
+
+    scale_bar, shift_bar = np.empty((q, q)), np.zeros((q, n))
+    linear_bar = np.zeros((2 * q, n))
+    for j in range(q):
+        for k in range(q):
+            through = np.zeros(n)
+            for a in range(q):
+                _add_product(through, 2.0, scaled[j, a], posterior_bar[a, k])
+            scale_bar[j, k] = through.sum() + _dot(shift[j], pull_bar[k])
+            _add_scaled(linear_bar[q + j], scale[j, k], through)
+            _add_scaled(shift_bar[j], scale[j, k], pull_bar[k])
+    for j in range(q):
+        growth_bar, back = linear_bar[q + j], np.zeros(n)
+        for k in range(q):
+            _add_product(back, 1.0, precision[j, k], shift_bar[k])
+        _add_product(growth_bar, 1.0, back, centre[j])
+        _add_product(growth_bar, 1.0, shift_bar[j], shift[j])
+        _multiply(growth_bar, kept[1, j])
+        _add_product(linear_bar[j], 1.0, shift_bar[j], kept[0, j])
+    offset_bar = np.empty(len(slopes))
+    for k in range(len(slopes)):
+        offset_bar[k] = _dot(slopes[k].ravel(), linear_bar.ravel())
+    return offset_bar, scale_bar, u_bar
+
+
+class CarryGradient(Kernel):
+    function = staticmethod(carry_gradient)
+    output_ndims = (1, 2, 2)
+
+
+class Carry(Kernel):
+    function = staticmethod(carry)
+    output_ndims = (2, 1, 3, 2, 3, 3, 2, 3)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[k < 3 and j < 2 for j in range(len(node.outputs))] for k in range(len(node.inputs))]
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]
+    ) -> list[Variable]:
+        _, scale, u, _, slopes, _, _, centre = inputs
+        bars = [
+            output.zeros_like() if isinstance(bar.type, DisconnectedType) else bar
+            for output, bar in zip(outputs[:2], cotangents, strict=False)
+        ]
+        gradients = CarryGradient()(*bars, scale, u, slopes, centre, *outputs[2:])
+        connected = [shaped_like(g, x) for g, x in zip(gradients, inputs, strict=False)]
+        return connected + [disconnected_type() for _ in inputs[3:]]

@@ -1,0 +1,128 @@
+"""One chain of one step: its moves, their warm-up, and the state between draws."""
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pymc_jm.density.graphs import Point
+from pymc_jm.errors import ModelError
+from pymc_jm.proposals import Proposal
+from pymc_jm.sampling import startup
+from pymc_jm.sampling.carry import fit_carry
+from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, SubjectMove
+from pymc_jm.sampling.target import State, Target
+
+RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
+MAX_SWEEPS = 8
+
+
+class Chain:
+    """Everything that a step learns. A new chain starts from nothing, so no tuning can leak."""
+
+    def __init__(
+        self,
+        target: Target,
+        proposal: Proposal | None,
+        *,
+        moves_subjects: bool,
+        sweeps: int | None,
+        tune: int,
+    ) -> None:
+        self.target, self.tune = target, tune
+        self.moves: list[SubjectMove | ParameterMove] = []
+        if target.effects:
+            target.follow_data()
+            target.use(target.identity())
+        if moves_subjects:
+            self.moves.append(SubjectMove(target))
+        if proposal:
+            self.moves.append(ParameterMove(target, proposal))
+        self.sweeps, self._chooses_sweeps = sweeps or 1, sweeps is None
+        self.is_fitted = False
+        self._count = 0
+        self._window: list[np.ndarray] = []
+        self._last: tuple[bytes, State] | None = None
+
+    def draw(self, point: Point, rng: np.random.Generator, tune: bool) -> tuple[Point, list[Outcome]]:
+        if self._count == 0:
+            self.target.check_start(point)
+        if not tune and not self.is_fitted:
+            self.fit_untuned()
+        if self._last and self._last[0] == self.target.fingerprint(point):
+            state = self._last[1]
+        else:
+            state = self.target.read(point)
+            if tune and self._count < RESTARTS:
+                state = self._start(state, point, rng)
+        nonfinite = [0.0] * len(self.moves)
+        for _ in range(self.sweeps):
+            outcomes = []
+            for k, move in enumerate(self.moves):
+                try:
+                    state, outcome = move(state, rng, tune)
+                except MissedDependence:
+                    state = self._probe_again(self.target.write(state, point))
+                    state, outcome = move(state, rng, False)
+                nonfinite[k] += outcome.nonfinite
+                outcomes.append(outcome._replace(nonfinite=nonfinite[k]))
+        point = self.target.write(state, point)
+        self._count += 1
+        if tune:
+            state = self._adapt(state, point)
+        self._last = self.target.fingerprint(point), state
+        return point, outcomes
+
+    def fit_untuned(self) -> None:
+        """Fit from the model's own initial point, so that the kernel ignores the chain's start."""
+        origin = self.target.origin
+        self._fit(self.target.read(origin), origin, np.random.default_rng(0))
+
+    def _start(self, state: State, point: Point, rng: np.random.Generator) -> State:
+        state = self._fit(state, point, rng)
+        if self.target.effects and len(state.x):
+            state = startup.disperse(self.target, state, rng)
+        return state
+
+    def _fit(self, state: State, point: Point, rng: np.random.Generator) -> State:
+        if self.target.effects and len(state.x):
+            if not self.is_fitted:
+                state = startup.jitter(self.target, state, rng)
+            state = startup.climb(self.target, state, rng)
+        elif self.target.effects:
+            state = self._refit(state.x, state, point)
+        for move in self.moves:
+            move.start(state)
+        self.is_fitted = True
+        return state
+
+    def _refit(self, x: np.ndarray, state: State, point: Point) -> State:
+        """Anchor the carry at x, unless the present point would then be out of its reach."""
+        previous = self.target.approximation
+        fit_carry(self.target, x, state)
+        refitted = self.target.read(point)
+        if np.isfinite(refitted.log_density):
+            return refitted
+        self.target.use(previous)
+        return state
+
+    def _adapt(self, state: State, point: Point) -> State:
+        self._window.append(state.x)
+        if self._count == self.tune and self._chooses_sweeps:
+            self.sweeps = _sweeps_for(np.array(self._window))
+        if self.target.effects and self._count in (self.tune // 8, self.tune * 2 // 5):
+            anchor = np.mean(self._window[len(self._window) // 4 :], axis=0)
+            state, self._window = self._refit(anchor, state, point), []
+        return state
+
+    def _probe_again(self, point: Point) -> State:
+        approximation = self.target.approximation
+        self.target.probe([self.target.origin, point])
+        self.target.use(approximation)
+        return self.target.read(point)
+
+
+def _sweeps_for(draws: np.ndarray) -> int:
+    """Sweeps per draw that leave the slowest parameter about one effective draw in three."""
+    if len(draws) < 50:
+        return 1
+    ess = array_stats.ess(draws.T[:, None, :], method="mean")
+    return int(np.clip(np.round(len(draws) / np.nanmin(ess) / 2.7), 1, MAX_SWEEPS))

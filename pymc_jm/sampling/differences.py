@@ -1,0 +1,51 @@
+"""Derivatives of the target's gradient, by finite differences: only one graph is compiled."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pymc_jm.sampling.target import State, Target
+
+
+def difference_step[T](attempt: Callable[[float], tuple[float, T]]) -> tuple[float, T]:
+    """A step that changes the log-density by well over rounding error and well under one.
+
+    This finds each parameter's own unit, whether the user measures in days or years. `attempt`
+    gives the change that a step makes, and a result to hand back with the step.
+    """
+    step = 1e-5
+    for remaining in range(10, -1, -1):
+        change, result = attempt(step)
+        is_small = abs(change) < 1e-6
+        if not remaining or (step > 1 if is_small else abs(change) < 1e-3):
+            break
+        step *= 30 if is_small else 1 / 30
+    return step, result
+
+
+def slope_exponent(below: Any, middle: Any, above: Any, spacing: Any) -> Any:
+    """The k for which three equally spaced slopes lie on a - b exp(k x)."""
+    return np.log((above - middle) / (middle - below)) / spacing
+
+
+def inverse_curvature_root(target: Target, state: State) -> np.ndarray:
+    """A matrix R such that R R' is the inverse of the absolute curvature in x at the state."""
+
+    def shifted(axis: np.ndarray, step: float) -> tuple[float, State]:
+        moved = target.evaluate(state.x + step * axis, state.u)
+        return moved.log_density - state.log_density, moved
+
+    tried = (difference_step(partial(shifted, axis)) for axis in np.eye(len(state.x)))
+    curvature = np.array([(state.gradient - moved.gradient) / step for step, moved in tried])
+    curvature[~np.isfinite(curvature)] = 0
+    # A log scale is flat in one tail, and no posterior on it is much wider than 2.
+    ridge = np.where(target.is_transformed, 0.25, 0.0)
+    diagonal = np.abs(np.diagonal(curvature))
+    ridge[diagonal + ridge == 0] = 1
+    unit = 1 / np.sqrt(diagonal + ridge)
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 * np.outer(unit, unit))
+    absolute = (vectors * np.maximum(np.abs(values), 1e-10)) @ vectors.T + np.diag(ridge * unit**2)
+    values, vectors = np.linalg.eigh(absolute)
+    return unit[:, None] * vectors / np.sqrt(values)

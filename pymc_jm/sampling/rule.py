@@ -1,0 +1,44 @@
+"""The Metropolis-Hastings rule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(slots=True)
+class Ratio:
+    """The terms of one move's log acceptance ratio: numbers, or arrays with one per subject.
+
+    Attributes
+    ----------
+    log_target
+        log p(candidate) - log p(current), with every variable on its natural scale.
+    log_jacobian
+        The change in log |d natural values / d coordinates of the move|.
+    log_proposal
+        log q(current | candidate) - log q(candidate | current), in the coordinates of the move.
+    """
+
+    log_target: Any
+    log_jacobian: Any
+    log_proposal: Any
+
+    @property
+    def log_ratio(self) -> Any:
+        return self.log_target + self.log_jacobian + self.log_proposal
+
+    @property
+    def acceptance(self) -> Any:
+        """The probability of accepting; zero where the ratio is NaN or infinite."""
+        log_ratio = self.log_ratio
+        return np.exp(np.fmin(log_ratio, 0.0)) * np.isfinite(log_ratio)
+
+    @property
+    def is_nonfinite(self) -> Any:
+        """Whether the candidate has no finite density, or its ratio is undefined."""
+        return ~np.isfinite(self.log_target + self.log_jacobian) | np.isnan(self.log_proposal)
+
+    def accepts(self, uniform: Any) -> Any:
+        """The decision, given a draw from the uniform distribution on [0, 1)."""
+        return uniform < self.acceptance

@@ -1,0 +1,196 @@
+"""A step's compiled density, and its link to PyMC's point."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+from pymc.pytensorf import compile as compile_graph
+from pytensor.graph.traversal import graph_inputs
+from pytensor.compile import SharedVariable
+from pytensor.tensor import TensorVariable
+
+from pymc_jm.density.effects import RandomEffects, Variables
+from pymc_jm.density.factors import refuse_nonfinite
+from pymc_jm.density.graphs import Point, depends_on
+from pymc_jm.density.subjects import find_owners, scattered_points
+from pymc_jm.errors import ModelError
+from pymc_jm.sampling.carry_kernels import carry, uncarry
+from pymc_jm.sampling.scales import is_cholesky
+from pymc_jm.sampling.target_graph import TargetGraph
+
+MAX_PARAMETERS = 2000
+MAX_EFFECTS = 50
+
+
+class Approximation(NamedTuple):
+    """The arrays that fix the carry; `carry_kernels` defines them."""
+
+    anchor: np.ndarray  # x, then rest
+    followed: np.ndarray  # the elements of the anchor that have slopes
+    prior: np.ndarray
+    slopes: np.ndarray
+    curvature: np.ndarray
+    gradient: np.ndarray
+    centre: np.ndarray
+
+
+class State(NamedTuple):
+    """The target at (x, u). It holds until the rest of the point or the approximation changes."""
+
+    x: np.ndarray
+    u: Any
+    log_density: float  # log target + log Jacobian, up to a constant
+    log_jacobian: float
+    values: np.ndarray  # x as PyMC stores it
+    gradient: Any = None
+    subject_gradient: Any = None
+    subject_density: Any = None  # one per subject, then the terms of no subject
+    subject_jacobian: Any = None
+    scale: Any = None
+    effects: Sequence[np.ndarray] = ()
+
+
+class Target:
+    """The conditional of some variables, and of the effects that they carry, given the rest."""
+
+    def __init__(
+        self,
+        model: pm.Model,
+        rvs: Sequence[TensorVariable],
+        carried: Variables | None,
+        *,
+        scale: str,
+        positive: bool = False,
+        needs_gradient: bool = True,
+        compile_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self.model, self.scale = model, scale
+        self.origin = point = model.initial_point(random_seed=0)
+        self.effects = None if carried is None else RandomEffects(model, carried, point)
+        self._refuse_oversized(rvs, point)
+        graph = TargetGraph(model, rvs, self.effects, point, scale=scale, positive=positive)
+        self.own, self.others, self.factors = graph.own, graph.rest, graph.factors
+        self.is_transformed = graph.is_transformed
+        self.has_cholesky = any(map(is_cholesky, rvs))
+        carried_values = self.effects.values if self.effects else []
+        self._names = [v.name for v in self.own.values + self.others.values + carried_values]
+        self.rest = self.others.pack(point)
+        self._context: tuple[np.ndarray, ...] = ()
+        self._data = [v for v in graph_inputs(graph.outputs) if isinstance(v, SharedVariable)]
+        if self.effects:
+            self.linearised, self._subject_factors = graph.linearised, graph.subject_factors
+            self._probed_data: list[np.ndarray] | None = None
+            self.follow_data()
+
+        gradients = graph.gradients() if needs_gradient or self.effects else []
+        options = {"on_unused_input": "ignore", "trust_input": True} | (compile_kwargs or {})
+        self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
+        with model:
+            outputs = [*graph.outputs[:3], *gradients, *graph.outputs[3:]]
+            self._function = compile_graph(graph.inputs, outputs, **options)
+            self._locate = compile_graph(self._located, graph.located, **options)
+        # numba compiles at the first call. Making it here lets forked workers inherit the code.
+        with np.errstate(all="ignore"):
+            self.read(point)
+
+    def _refuse_oversized(self, rvs: Sequence[TensorVariable], point: Point) -> None:
+        sizes = {rv.name: point[self.model.rvs_to_values[rv].name].size for rv in rvs}
+        if sum(sizes.values()) > MAX_PARAMETERS:
+            raise ModelError(
+                f"One step moves at most {MAX_PARAMETERS} population parameters, not "
+                f"{sum(sizes.values())}. If {max(sizes, key=sizes.__getitem__)!r} has one value per "
+                "subject, list it among the random effects; otherwise leave it to another step."
+            )
+        if self.effects and self.effects.width > MAX_EFFECTS:
+            raise ModelError(
+                f"At most {MAX_EFFECTS} random effects per subject are supported, not "
+                f"{self.effects.width}. Subjects belong on the first axis."
+            )
+        if self.effects and (both := [rv.name for rv in rvs if rv in self.effects.rvs]):
+            raise ModelError(f"{both} cannot be both moved and carried by one step.")
+
+    def follow_data(self) -> None:
+        """Find each term's subject afresh if `pm.set_data` has changed anything since last time."""
+        data = [np.array(variable.get_value()) for variable in self._data]
+        if self._probed_data is not None:
+            pairs = zip(data, self._probed_data, strict=True)
+            if all(old.shape == new.shape and old.tobytes() == new.tobytes() for old, new in pairs):
+                return
+            self.origin = self.model.initial_point(random_seed=0)
+        self.probe([self.origin])
+        self._probed_data = data
+
+    def probe(self, points: Sequence[Point]) -> None:
+        """Find each term's subject around the points, and start from no approximation."""
+        assert self.effects
+        near = [moved for point in points for moved in scattered_points(self.model, point)]
+        self._owners = find_owners(self.model, self._subject_factors, self.effects.values, near)
+        self.shape = self.effects.width, len(points[0][self.effects.values[0].name])
+        self.use(self.identity())
+
+    def identity(self) -> Approximation:
+        """The approximation under which u is z itself."""
+        q, n = self.shape
+        return Approximation(
+            anchor=np.zeros(self.own.size + self.others.size),
+            followed=np.zeros(0, dtype=np.int64),
+            prior=np.ones(q),
+            slopes=np.zeros((0, 2 * q, n), dtype=np.float32),
+            curvature=np.zeros((q, q, n)),
+            gradient=np.zeros((q, n)),
+            centre=np.zeros((q, n)),
+        )
+
+    def use(self, approximation: Approximation) -> None:
+        self.approximation = approximation
+        self._context = (*approximation, *self._owners)
+
+    def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
+        if u is None:
+            density, jacobian, *outputs = self._function(x, self.rest)
+            return State(x, None, float(density), float(jacobian), *outputs)
+        density, jacobian, *outputs = self._function(x, u, self.rest, *self._context)
+        return State(x, u, float(density), float(jacobian), *outputs[:6], outputs[6:])
+
+    def read(self, point: Point) -> State:
+        """The state at PyMC's point, whose other variables hold until the next `read`."""
+        self.rest = self.others.pack(point)
+        x, *carried = self._locate(*(point[value.name] for value in self._located))
+        if not carried:
+            return self.evaluate(x)
+        z = np.ascontiguousarray(carried[0])
+        _, _, root, mean, *_ = self._carry(x, carried[1], z)
+        return self.evaluate(x, uncarry(z, root, mean))
+
+    def standardised(self, state: State) -> np.ndarray:
+        """The z of a state of the present approximation."""
+        return self._carry(state.x, state.scale, state.u)[0]
+
+    def _carry(self, x: np.ndarray, scale: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
+        anchor, followed, *arrays = self.approximation
+        offset = (np.concatenate([x, self.rest]) - anchor)[followed]
+        return carry(offset, np.array(scale, order="C"), u, *arrays)
+
+    def write(self, state: State, point: Point) -> Point:
+        """A copy of the point, in the same key order, with the state's values."""
+        point = point | self.own.unpack(state.values)
+        if self.effects:
+            for value, effect in zip(self.effects.values, state.effects, strict=True):
+                point[value.name] = np.ascontiguousarray(effect)
+        return point
+
+    def fingerprint(self, point: Point) -> bytes:
+        """Equal for two points exactly when they agree on all that the target depends on."""
+        return b"".join([point[name].tobytes() for name in self._names])
+
+    def check_start(self, point: Point) -> None:
+        for name, (_, shape, _) in (self.own.slots | self.others.slots).items():
+            if point[name].shape != shape:
+                raise ModelError(f"The shape of {name!r} has changed. Build the step again.")
+        if not np.isfinite(self.read(point).log_density):
+            refuse_nonfinite(self.model, self.factors, point)
+            raise ModelError(
+                f"The starting values of {list(self.own.slots)} do not lie on the {self.scale} scale. "
+                "Pass `initvals` that do, or choose another `scale`."
+            )

@@ -1,0 +1,166 @@
+"""The graph of the density that a step samples, in the step's own coordinates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.gradient import NullTypeGradError
+from pytensor.tensor import TensorVariable
+
+from pymc_jm.density.effects import RandomEffects
+from pymc_jm.density.factors import Factor, conditional_factors, summands, transform_jacobian
+from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, substitute
+from pymc_jm.density.loadings import find_scale
+from pymc_jm.errors import ModelError
+from pymc_jm.sampling.carry_kernels import Carry
+from pymc_jm.sampling.scales import coordinates
+
+MAX_LINEARISED = 200  # a larger variable of another step is left out of the approximation
+
+
+@dataclass
+class _Sums:
+    """Graphs in the model's value variables, and in `u` where effects are carried."""
+
+    sampled: TensorVariable  # log target + log Jacobian
+    log_jacobian: TensorVariable
+    subject_outputs: list[TensorVariable] = field(default_factory=list)
+
+
+class TargetGraph:
+    """Inputs and outputs for a function of (x, u, rest, approximation, owners).
+
+    x holds the step's own variables on its scale, u the carried effects, and rest every other
+    variable that the conditional depends on.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        rvs: Sequence[TensorVariable],
+        effects: RandomEffects | None,
+        point: Point,
+        *,
+        scale: str,
+        positive: bool,
+    ) -> None:
+        self.effects = effects
+        own = [model.rvs_to_values[rv] for rv in rvs]
+        moving = own + (effects.values if effects else [])
+        self.factors = conditional_factors(model, moving)
+        # Another variable's Jacobian counts too when its bounds are among the moving ones.
+        jacobians = [
+            Factor(rv, terms)
+            for rv in model.free_RVs
+            if rv not in rvs
+            and (terms := transform_jacobian(model, rv)) is not None
+            and depends_on(terms, moving)
+        ]
+        graphs = [factor.terms for factor in self.factors + jacobians]
+        others = [
+            v for v in model.value_vars if v not in moving and any(depends_on(g, [v]) for g in graphs)
+        ]
+        self.own, self.rest = Layout(own, point), Layout(others, point)
+        self.x, self.rest_input = pt.dvector("x"), pt.dvector("rest")
+        self.u = pt.dmatrix("u")
+        positions = self.own.split(self.x)
+        scaled = [
+            coordinates(model, rv, positions[value], scale, positive)
+            for rv, value in zip(rvs, own, strict=True)
+        ]
+        self.is_transformed = self.own.repeat([c.is_transformed for c in scaled])
+        self.located = [join(c.located for c in scaled)]
+        scale_jacobian = sum((c.log_jacobian for c in scaled), pt.constant(0.0, dtype="float64"))
+
+        if effects:
+            sums = self._carried_sums(model, effects, jacobians, point)
+            self.inputs = [self.x, self.u, self.rest_input, *self.context]
+        else:
+            sums = _Sums(_total(graphs), _total([j.terms for j in jacobians]))
+            self.inputs = [self.x, self.rest_input]
+        outputs = [
+            sums.sampled + scale_jacobian,
+            sums.log_jacobian + scale_jacobian,
+            join(own),
+            *sums.subject_outputs,
+        ]
+        # Latest first, as a variable's bounds may be earlier variables.
+        for value, c in zip(own[::-1], scaled[::-1], strict=True):
+            outputs = substitute(outputs, {value: c.value})
+        self.outputs = rewrite_pregrad(substitute(outputs, self.rest.split(self.rest_input)))
+
+    def _carried_sums(
+        self, model: pm.Model, effects: RandomEffects, jacobians: list[Factor], point: Point
+    ) -> _Sums:
+        def split(factors: list[Factor]) -> list[Factor]:
+            return [Factor(f.source, t) for f in factors for t in summands(f.terms, effects.values)]
+
+        data = split([f for f in self.factors if f.source not in effects.normal_rvs] + jacobians)
+        values = {v: part.value for v, part in zip(effects.values, effects.parts, strict=True)}
+        terms = merged(substitute([factor.terms for factor in data], values))
+        own = [depends_on(factor.terms, effects.values) for factor in data]
+        self.subject_factors = [factor for factor, keep in zip(data, own, strict=True) if keep]
+        subject_terms = [t for t, keep in zip(terms, own, strict=True) if keep]
+        scale = find_scale(model, effects, subject_terms, point)
+
+        # The approximation follows every continuous variable that the subjects' terms depend on.
+        def linearised(layout: Layout, limit: float) -> np.ndarray:
+            return layout.repeat([
+                v.dtype.startswith("float")
+                and point[v.name].size <= limit
+                and any(depends_on(t, [v]) for t in subject_terms)
+                for v in layout.values
+            ])  # fmt: skip
+
+        self.linearised = np.flatnonzero(
+            np.r_[linearised(self.own, np.inf), linearised(self.rest, MAX_LINEARISED)]
+        )
+        anchor, followed = pt.dvector("anchor"), pt.lvector("followed")
+        arrays = [pt.dvector("prior"), pt.ftensor3("slopes"), pt.dtensor3("curvature")]
+        arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre")]
+        owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
+        self.context = [anchor, followed, *arrays, *owners]
+        offset = (pt.concatenate([self.x, self.rest_input]) - anchor)[followed]
+        z, log_det, *_ = Carry()(offset, scale, self.u, *arrays)
+
+        # A normal prior is N(z | 0, I) / det(scale), and carrying has det(scale) in its Jacobian.
+        prior = -0.5 * (effects.prior_precision[:, None] * effects.z**2).sum(0)
+        log_scale = _total([p.log_scale for p in effects.parts if p.log_scale is not None])
+        by_subject = pt.concatenate([prior, [0.0]])  # the last place is for terms of nobody
+        for term, owner in zip(subject_terms, owners, strict=True):
+            by_subject = by_subject[owner].inc(term.ravel())
+        effect_jacobian = pt.zeros_like(prior)
+        for jacobian in jacobians:
+            if jacobian.source in effects.rvs:
+                effect_jacobian += pt.atleast_2d(jacobian.terms.T).sum(0)
+        outputs = [
+            _total(terms) + prior.sum() + log_det[0],
+            _total([j.terms for j in jacobians]) + log_scale + log_det[0],
+            by_subject,
+            effect_jacobian,
+            scale,
+            *effects.values,
+        ]
+        outputs = substitute(substitute(outputs, values), {effects.z: z})
+
+        self.located.append(pt.concatenate([part.z for part in effects.parts]).astype("float64"))
+        self.located.append(scale)
+        return _Sums(outputs[0], outputs[1], outputs[2:])
+
+    def gradients(self) -> list[TensorVariable]:
+        """Of the sampled density, with respect to x and, where effects are carried, u."""
+        wrt = [self.x, self.u] if self.effects else [self.x]
+        try:
+            return pt.grad(self.outputs[0], wrt, disconnected_inputs="ignore")
+        except (NullTypeGradError, NotImplementedError) as error:
+            raise ModelError(
+                "The model has no gradient, which the default proposal and the carry need. Use "
+                "`proposal=jm.proposals.RandomWalk()` without `carry`."
+            ) from error
+
+
+def _total(graphs: Sequence[TensorVariable]) -> TensorVariable:
+    return sum((graph.sum() for graph in graphs), pt.constant(0.0, dtype="float64"))

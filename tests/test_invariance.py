@@ -1,0 +1,152 @@
+"""Exact invariance (Gandy and Scott's mcunit): a joint draw stays one after any correct move.
+
+Parameters and data come from a NumPy simulator that shares no code with the model. Each statistic's
+mean change over independent replicates must be zero, and must not be once a term is removed.
+"""
+
+from functools import cache
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+from support import LIMIT, PYTHON_MODE
+
+import pymc_jm as jm
+from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
+from pymc_jm.sampling.rule import Ratio
+
+N = 3
+TIMES = np.array([0.0, 1.0])
+
+
+def simulate(rng):
+    sd, rho = rng.lognormal(-0.5, 0.4, 2), 2 * rng.beta(2, 2) - 1
+    chol = np.array([[sd[0], 0], [sd[1] * rho, sd[1] * np.sqrt(1 - rho**2)]])
+    alpha, v, frailty = rng.gamma(3, 1 / 4), rng.gamma(3, 1 / 4), rng.gamma(3, 1 / 3, N)
+    b = rng.normal(size=(N, 2)) @ chol.T
+    y = b[:, :1] + b[:, 1:] * TIMES + np.sqrt(v) * rng.normal(size=(N, 2))
+    death = rng.exponential(1 / (frailty * np.exp(alpha * b[:, 0])))
+    point = {
+        "alpha_log__": np.log(alpha),
+        "v_log__": np.log(v),
+        "chol_cholesky-cov-packed__": np.array([np.log(chol[0, 0]), chol[1, 0], np.log(chol[1, 1])]),
+        "b": b,
+        "frailty_log__": np.log(frailty),
+    }
+    data = {"y": y, "end": np.minimum(death, 2), "died": (death < 2) * 1.0}
+    return {name: np.asarray(value) for name, value in point.items()}, data
+
+
+@cache
+def tiny_model():
+    with pm.Model() as model:
+        data = {name: pm.Data(name, x) for name, x in simulate(np.random.default_rng(0))[1].items()}
+        alpha, v = pm.Gamma("alpha", 3, 4), pm.Gamma("v", 3, 4)
+        chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.LogNormal.dist(-0.5, 0.4))
+        b = pm.MvNormal("b", 0, chol=chol, shape=(N, 2))
+        frailty = pm.Gamma("frailty", 3, 3, shape=N)
+        pm.Normal("marker", b[:, :1] + b[:, 1:] * TIMES, v**0.5, observed=data["y"])
+        hazard = frailty * pm.math.exp(alpha * b[:, 0])
+        pm.Potential("survival", (data["died"] * pm.math.log(hazard) - hazard * data["end"]).sum())
+    return model
+
+
+def statistics(point, data):
+    b, frailty = point["b"], point["frailty_log__"]
+    chol, alpha, v = point["chol_cholesky-cov-packed__"], point["alpha_log__"], point["v_log__"]
+    residuals = data["y"] - b[:, :1] - b[:, 1:] * TIMES
+    log_hazard = frailty + np.exp(alpha) * b[:, 0]
+    scaled = b[:, 0] * np.exp(-chol[0])
+    firsts = np.r_[alpha, v, chol, b.mean(0), frailty.mean(), np.log(scaled @ scaled)]
+    fit = [np.log((residuals**2).sum()) - v, np.log(np.exp(log_hazard) @ data["end"])]
+    return np.r_[firsts, np.abs(firsts), np.log((b**2).sum(0)), np.abs(frailty).mean(), fit]
+
+
+def drift_and_movement(step, replicates):
+    """The largest z-score of a statistic's mean change, and the share of replicates that moved."""
+    model, rng = tiny_model(), np.random.default_rng(1)
+    changes = []
+    for _ in range(replicates):
+        point, data = simulate(rng)
+        pm.set_data(data, model=model)
+        before = statistics(point, data)
+        for _ in range(3):
+            point, _ = step.step(point)
+        changes.append(statistics(point, data) - before)
+    changes = np.array(changes)
+    moved = np.abs(changes) > 1e-9
+    changes = changes[:, moved.any(0)]
+    z = changes.mean(0) / changes.std(0) * np.sqrt(replicates)
+    return np.abs(z).max(), moved.any(1).mean()
+
+
+EFFECTS = ["b", "frailty"]
+ASSOCIATION, VARIANCE = jm.AssociationMetropolis, jm.LogVarianceMetropolis
+PROPOSALS = {
+    "walk": {"log": RandomWalk(0.6, drift=0.3), "natural": RandomWalk(0.5, drift=0.2)},
+    "independence": {"log": Independence(stats.t(5, 0.1)), "natural": Independence(stats.expon())},
+    "gibbs": {"log": GibbsVariance(), "natural": GibbsVariance()},
+    "gradient": {"log": None, "natural": None},
+}
+# name: (step, variable, options, whether the move has a Jacobian)
+CASES = {
+    f"{variable}-{name}-{scale}": (
+        step,
+        variable,
+        {"proposal": proposal, "scale": scale},
+        scale == "log",
+    )
+    for step, variable in [(ASSOCIATION, "alpha"), (VARIANCE, "v")]
+    for name, by_scale in PROPOSALS.items()
+    for scale, proposal in by_scale.items()
+    if (variable, name) != ("alpha", "gibbs")
+} | {
+    "chol-walk-log": (VARIANCE, "chol", {"proposal": RandomWalk(0.3, drift=0.1)}, True),
+    "chol-walk-natural": (
+        VARIANCE,
+        "chol",
+        {"proposal": RandomWalk(0.2, 0.1), "scale": "natural"},
+        False,
+    ),
+    "chol-gradient": (VARIANCE, "chol", {}, True),
+    "alpha-carried": (ASSOCIATION, "alpha", {"carry": EFFECTS}, True),
+    # On the natural scale the carry's Jacobian is the only one.
+    "v-carried-natural": (
+        VARIANCE,
+        "v",
+        {"proposal": RandomWalk(0.5, drift=0.2), "scale": "natural", "carry": EFFECTS},
+        True,
+    ),
+    "effects": (jm.RandomEffectsMetropolis, EFFECTS, {}, True),
+    "joint": (lambda *args, **options: jm.steps(*args, **options)[0], EFFECTS, {"sweeps": 1}, True),
+}
+COMPILED = {"joint", "effects", "alpha-carried", "chol-gradient"}  # too slow in Python mode
+
+
+def frozen_step(case):
+    make, variables, options, _ = CASES[case]
+    model = tiny_model()
+    point, data = simulate(np.random.default_rng(0))
+    pm.set_data(data, model=model)
+    step = make(variables, model=model, **options, **({} if case in COMPILED else PYTHON_MODE))
+    step.setup_chain(np.random.default_rng(2), 70, 0)
+    for _ in range(70):
+        point, _ = step.step(point)
+    step.stop_tuning()
+    return step
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_invariant_only_with_every_term(case, monkeypatch):
+    step = frozen_step(case)
+    replicates = 3000 if case in COMPILED else 1000
+    drift, movement = drift_and_movement(step, replicates)
+    assert drift < LIMIT
+    assert movement > 0.3
+
+    monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
+    assert drift_and_movement(step, replicates)[0] > LIMIT
+    if CASES[case][3]:
+        monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_proposal))
+        assert drift_and_movement(step, replicates)[0] > LIMIT

@@ -1,0 +1,141 @@
+"""A step's density, Jacobians and gradients against PyMC's own logp and finite differences."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy.optimize import approx_fprime
+from support import PYTHON_MODE
+
+import pymc_jm as jm
+from pymc_jm.proposals import RandomWalk
+
+N = 4
+RNG = np.random.default_rng(0)
+WHO, T, Y = np.repeat(np.arange(N), 3), RNG.uniform(0, 2, 3 * N), RNG.normal(size=3 * N)
+
+
+def lkj(n=2):
+    return pm.LKJCholeskyCov("chol", n=n, eta=2, sd_dist=pm.HalfNormal.dist())[0]
+
+
+def centred():
+    chol = lkj(3)
+    b = pm.MvNormal("b", pm.Normal("mean", shape=3), chol=chol, shape=(N, 3))
+    return ["b"], b[:, 0] + b[:, 2] ** 2 / 5, b[:, 1], chol
+
+
+def non_centred():
+    chol = lkj()
+    c = 0.3 + pm.Normal("b", shape=(N, 2)) @ chol.T
+    return ["b"], c[:, 0], c[:, 1], chol
+
+
+def transposed():
+    chol = lkj()
+    c = pt.dot(chol, pm.Normal("b", shape=(N, 2)).T)
+    return ["b"], c[0], c[1], chol
+
+
+def separate():
+    sd, rho = pm.HalfNormal("sd", shape=2), pm.Uniform("rho", -1, 1)
+    z0, z1 = pm.Normal("z0", shape=N), pm.Normal("z1", shape=N)
+    rest = pt.sqrt(1 - rho**2)
+    slope = pm.Deterministic("slope", sd[1] * (rho * z0 + rest * z1))
+    return ["z0", "z1"], sd[0] * z0, slope, pt.as_tensor([[sd[0], 0], [sd[1] * rho, sd[1] * rest]])
+
+
+def not_normal():
+    b0 = pm.Gamma("b0", pm.HalfNormal("shape") + 2, 2, shape=N)
+    return ["b0", "b1"], b0, pm.Normal("b1", b0 / 3, 1), pt.eye(2)
+
+
+def joint_model(effects):
+    with pm.Model() as model:
+        names, intercept, slope, scale = effects()
+        pm.Deterministic("scale", scale)
+        pm.Normal("y", intercept[WHO] + slope[WHO] * T, pm.HalfNormal("sigma"), observed=Y)
+        level = pm.Normal("alpha") * intercept
+        pm.Potential("survival", pt.dot(np.arange(N) % 2, level) - pt.exp(level).sum() / 3)
+    return model, names
+
+
+@pytest.mark.parametrize("effects", [centred, non_centred, transposed, separate, not_normal])
+def test_carried_density(effects):
+    model, names = joint_model(effects)
+    (step,) = jm.steps(names, model=model, **PYTHON_MODE)
+    step.setup_chain(np.random.default_rng(0), 1, 0)
+    point, _ = step.step(model.initial_point())
+    target = step.target
+    state = target.read(point)
+    assert len(target.approximation.followed) > 0
+    for name, value in target.write(state, point).items():
+        np.testing.assert_allclose(value, point[name], atol=1e-9)
+
+    def evaluate(flat):
+        return target.evaluate(flat[: len(state.x)], flat[len(state.x) :].reshape(state.u.shape))
+
+    def stored(flat):
+        return np.concatenate([v.ravel() for v in target.write(evaluate(flat), point).values()])
+
+    # The sampled density is PyMC's times the determinant of the whole change of variables.
+    logp = model.compile_logp(mode="FAST_COMPILE")
+    here = np.r_[state.x, state.u.ravel()]
+    gaps = []
+    for flat in here, here + 0.1 * np.random.default_rng(1).normal(size=len(here)):
+        moved = evaluate(flat)
+        log_det = np.linalg.slogdet(approx_fprime(flat, stored, 1e-7))[1]
+        gaps.append(moved.log_density - logp(target.write(moved, point)) - log_det)
+        gradient = approx_fprime(flat, lambda v: evaluate(v).log_density, 1e-7)
+        exact = np.r_[moved.gradient, moved.subject_gradient.ravel()]
+        np.testing.assert_allclose(exact, gradient, rtol=1e-4, atol=1e-4)
+    assert gaps[0] == pytest.approx(gaps[1], abs=1e-4)
+
+    natural = model.compile_logp(jacobian=False, mode="FAST_COMPILE")
+    change = natural(target.write(moved, point)) - natural(point)
+    assert step.chain.moves[1].ratio(state, moved, 0.0).log_target == pytest.approx(change)
+
+    scale = model.replace_rvs_by_values([model["scale"]])[0]
+    scale = model.compile_fn(
+        scale, inputs=model.value_vars, on_unused_input="ignore", mode="FAST_COMPILE"
+    )
+    np.testing.assert_allclose(state.scale.T @ state.scale, scale(point).T @ scale(point), atol=1e-9)
+
+
+def test_subject_ratios_are_each_subjects_own():
+    model, names = joint_model(non_centred)
+    step = jm.RandomEffectsMetropolis(names, model=model, **PYTHON_MODE)
+    before, after = np.random.default_rng(1).normal(size=(2, N, 2))
+    ratio = step.ratio({"b": before, "alpha": 0.7}, {"b": after})
+    logp = model.compile_logp(mode="FAST_COMPILE")
+    point = model.initial_point() | {"alpha": 0.7, "b": before}
+    for i in range(N):
+        one_moved = np.where(np.arange(N)[:, None] == i, after, before)
+        assert ratio.log_target[i] == pytest.approx(logp(point | {"b": one_moved}) - logp(point))
+
+
+def test_conditional_holds_conditional_priors_and_dependent_bounds():
+    with pm.Model() as model:
+        alpha = pm.Gamma("alpha", 2, 1)
+        pm.Normal("child", alpha, 1)
+        pm.Normal("y", pm.Uniform("bounded", 0, alpha), observed=0.3)
+        pm.Normal("unrelated")
+        step = jm.AssociationMetropolis([alpha], proposal=RandomWalk(), scale="log", **PYTHON_MODE)
+    assert {factor.source.name for factor in step.target.factors} == {"alpha", "child", "bounded", "y"}
+    logp = model.compile_logp(mode="FAST_COMPILE")
+    point = {"alpha_log__": 0.0, "child": 2.0, "bounded_interval__": 0.0, "unrelated": 0.0}
+    ratio = step.ratio({"alpha": 1.0, "child": 2.0, "bounded": 0.5}, {"alpha": 2.0})
+    assert ratio.log_ratio == pytest.approx(logp(point | {"alpha_log__": np.log(2)}) - logp(point))
+
+
+@pytest.mark.parametrize("transform", [{}, {"default_transform": None}])
+@pytest.mark.parametrize("scale", ["natural", "log"])
+def test_candidate_outside_the_support_is_rejected(scale, transform):
+    with pm.Model():
+        sd = pm.Uniform("sd", 0.5, 2, **transform)
+        step = jm.LogVarianceMetropolis([sd], proposal=RandomWalk(), scale=scale, **PYTHON_MODE)
+    assert step.ratio({"sd": 1}, {"sd": 1.5}).acceptance == pytest.approx(1)
+    for outside in 0.2, 3.0, np.nan, np.inf:
+        ratio = step.ratio({"sd": 1}, {"sd": outside})
+        assert ratio.acceptance == 0
+        assert ratio.is_nonfinite

@@ -1,7 +1,9 @@
 """Joint models of repeated measurements and event times, for PyMC."""
 
 from pymc_jm import datasets, proposals
-from pymc_jm.errors import ModelError
+from pymc_jm.errors import ConvergenceWarning, DataError, FormulaError, ModelError, ResultError
+from pymc_jm.joint_model import JointModel
+from pymc_jm.model.options import Event, Marker
 from pymc_jm.sampling.methods import (
     AssociationMetropolis,
     LogVarianceMetropolis,
@@ -11,9 +13,16 @@ from pymc_jm.sampling.methods import (
 
 __all__ = [
     "AssociationMetropolis",
+    "ConvergenceWarning",
+    "DataError",
+    "Event",
+    "FormulaError",
+    "JointModel",
     "LogVarianceMetropolis",
+    "Marker",
     "ModelError",
     "RandomEffectsMetropolis",
+    "ResultError",
     "datasets",
     "proposals",
     "steps",

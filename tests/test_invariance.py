@@ -59,7 +59,14 @@ def statistics(point, data):
     log_hazard = frailty + np.exp(alpha) * b[:, 0]
     scaled = b[:, 0] * np.exp(-chol[0])
     firsts = np.r_[alpha, v, chol, b.mean(0), frailty.mean(), np.log(scaled @ scaled)]
-    fit = [np.log((residuals**2).sum()) - v, np.log(np.exp(log_hazard) @ data["end"])]
+    # The sizes of the conditional scores of log v and log alpha show a chain that is too narrow.
+    unexplained = data["died"] - np.exp(log_hazard) * data["end"]
+    fit = np.abs(
+        [
+            (residuals**2).sum() / (2 * np.exp(v)) - 4 * np.exp(v),
+            3 + np.exp(alpha) * (b[:, 0] @ unexplained - 4),
+        ]
+    )
     return np.r_[firsts, np.abs(firsts), np.log((b**2).sum(0)), np.abs(frailty).mean(), fit]
 
 
@@ -85,7 +92,7 @@ EFFECTS = ["b", "frailty"]
 ASSOCIATION, VARIANCE = jm.AssociationMetropolis, jm.LogVarianceMetropolis
 PROPOSALS = {
     "walk": {"log": RandomWalk(0.6, drift=0.3), "natural": RandomWalk(0.5, drift=0.2)},
-    "independence": {"log": Independence(stats.t(5, 0.1)), "natural": Independence(stats.expon())},
+    "independence": {"log": Independence(stats.t(5, 0.1, 0.6)), "natural": Independence(stats.expon())},
     "gibbs": {"log": GibbsVariance(), "natural": GibbsVariance()},
     "gradient": {"log": None, "natural": None},
 }

@@ -4,7 +4,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy.optimize import approx_fprime
 from support import PYTHON_MODE
 
 import pymc_jm as jm
@@ -13,6 +12,10 @@ from pymc_jm.proposals import RandomWalk
 N = 4
 RNG = np.random.default_rng(0)
 WHO, T, Y = np.repeat(np.arange(N), 3), RNG.uniform(0, 2, 3 * N), RNG.normal(size=3 * N)
+
+
+def derivative(f, x):
+    return np.array([f(x + h) - f(x - h) for h in 1e-4 * np.eye(len(x))]) / 2e-4
 
 
 def lkj(n=2):
@@ -42,7 +45,7 @@ def separate():
     z0, z1 = pm.Normal("z0", shape=N), pm.Normal("z1", shape=N)
     rest = pt.sqrt(1 - rho**2)
     slope = pm.Deterministic("slope", sd[1] * (rho * z0 + rest * z1))
-    return ["z0", "z1"], sd[0] * z0, slope, pt.as_tensor([[sd[0], 0], [sd[1] * rho, sd[1] * rest]])
+    return ["z0", "z1"], sd[0] * z0, slope, sd[:, None] * pt.stack([[1, 0], pt.stack([rho, rest])])
 
 
 def not_normal():
@@ -84,9 +87,9 @@ def test_carried_density(effects):
     gaps = []
     for flat in here, here + 0.1 * np.random.default_rng(1).normal(size=len(here)):
         moved = evaluate(flat)
-        log_det = np.linalg.slogdet(approx_fprime(flat, stored, 1e-7))[1]
+        log_det = np.linalg.slogdet(derivative(stored, flat))[1]
         gaps.append(moved.log_density - logp(target.write(moved, point)) - log_det)
-        gradient = approx_fprime(flat, lambda v: evaluate(v).log_density, 1e-7)
+        gradient = derivative(lambda v: evaluate(v).log_density, flat)
         exact = np.r_[moved.gradient, moved.subject_gradient.ravel()]
         np.testing.assert_allclose(exact, gradient, rtol=1e-4, atol=1e-4)
     assert gaps[0] == pytest.approx(gaps[1], abs=1e-4)

@@ -9,28 +9,29 @@ from numba import njit
 from pymc_jm.density.kernel import JIT
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
-from pymc_jm.proposals.tuning import StepSize, ends_window
+from pymc_jm.proposals.tuning import StepSize, ends_window, worst_autocorrelation
 from pymc_jm.sampling.differences import inverse_curvature_root, slope_exponent
 from pymc_jm.sampling.target import State, Target
 
 type Array = np.ndarray
 
-# Past a quarter turn, which offsets the correlation that rejections and the effects add.
-TURN = 0.7 * math.pi
+# Both angles anticorrelate a normal coordinate, which offsets rejections. The long one also
+# crosses a heavy tail, at a higher price.
+TURN, LONG_TURN = 0.7 * math.pi, 1.3 * math.pi
 MAX_LEAPS = 24
 MAX_HALVINGS = 2
 
 
 class Path(NamedTuple):
-    states: list[State]
+    start: State
+    end: State
     momentum: Array  # at the end
     log_correction: float
 
     @property
     def is_stable(self) -> bool:
         """Whether the energy is about conserved. A path and its reverse agree on this."""
-        change = self.states[-1].log_density - self.states[0].log_density
-        return abs(change + self.log_correction) < 4
+        return abs(self.end.log_density - self.start.log_density + self.log_correction) < 4
 
 
 class Warp(NamedTuple):
@@ -74,6 +75,28 @@ def _pulled_back(y: Array, gradient: Array, skew: Array) -> tuple[Array, float]:
     return pulled, log_jacobian
 
 
+@njit(**JIT)
+def _leap(
+    y: Array,
+    momentum: Array,
+    gradient: Array,
+    root: Array,
+    centre: Array,
+    skew: Array,
+    kick: float,
+    drift: float,
+) -> tuple[Array, float]:
+    """Kick the momentum and drift y, in place. Returns the new x, and log |dx/dy| at the old."""
+    pulled, log_jacobian = _pulled_back(y, gradient, skew)
+    for j in range(len(y)):
+        for k in range(len(y)):
+            momentum[k] += kick * pulled[j] * root[j, k]
+    for j in range(len(y)):
+        for k in range(len(y)):
+            y[j] += drift * root[j, k] * momentum[k]
+    return _warped(y, centre, skew), log_jacobian
+
+
 class Hamiltonian(Proposal):
     """A few leapfrog steps, preconditioned by the target's dense curvature (Neal, 2011).
 
@@ -97,12 +120,12 @@ class Hamiltonian(Proposal):
         self.warp = Warp(state.x, np.zeros_like(state.x))
         self._angle = StepSize(0.6, self.target_accept, largest=TURN)
         self.step_size = self._angle.size
-        self._target = target
+        self._target, self._turn = target, TURN
         self._visited: list[Array] = []
         self._paths: list[Array] = []
 
     def propose(self, target: Target, current: State, rng: np.random.Generator) -> tuple[State, float]:
-        turn = TURN * rng.uniform(0.8, 1.2)
+        turn = self._turn * rng.uniform(0.8, 1.2)
         leaps = min(math.ceil(turn / self.step_size), MAX_LEAPS)
         angle = min(turn / leaps, self.step_size)
         momentum = rng.standard_normal(len(current.x))
@@ -113,7 +136,7 @@ class Hamiltonian(Proposal):
             if path.is_stable:
                 break
         self._path, self._halvings = path, halvings
-        end = path.states[-1]
+        end = path.end
         if math.isfinite(end.log_density) and any(
             self._follow(end, -path.momentum, angle / 2**k, leaps << k).is_stable
             for k in range(halvings)
@@ -121,31 +144,30 @@ class Hamiltonian(Proposal):
             return end, -math.inf
         return end, path.log_correction
 
-    def _follow(self, state: State, momentum: Array, angle: float, leaps: int) -> Path:
+    def _follow(self, start: State, momentum: Array, angle: float, leaps: int) -> Path:
         kick, drift = math.tan(angle / 2), math.sin(angle)
-        y = _unwarped(state.x, *self.warp)
-        gradient, log_jacobian = _pulled_back(y, state.gradient, self.warp.skew)
-        before = log_jacobian - momentum @ momentum / 2
-        states = [state]
-        for leap in range(leaps):
-            momentum = momentum + (2 * kick if leap else kick) * (gradient @ self.root)
-            y += drift * (self.root @ momentum)
-            state = self._target.evaluate(_warped(y, *self.warp), state.u)
-            gradient, log_jacobian = _pulled_back(y, state.gradient, self.warp.skew)
-            states.append(state)
+        state, y, momentum = start, _unwarped(start.x, *self.warp), momentum.copy()
+        before = -momentum @ momentum / 2
+        x, log_jacobian = _leap(y, momentum, state.gradient, self.root, *self.warp, kick, drift)
+        before += log_jacobian
+        for remaining in range(leaps - 1, -1, -1):
+            state = self._target.evaluate(x, start.u)
+            # Two half kicks meet between leaps. The path ends on one, with no drift.
+            sizes = (2 * kick, drift) if remaining else (kick, 0.0)
+            x, log_jacobian = _leap(y, momentum, state.gradient, self.root, *self.warp, *sizes)
             if not math.isfinite(state.log_density):
                 break
-        momentum = momentum + kick * (gradient @ self.root)
-        return Path(states, momentum, log_jacobian - momentum @ momentum / 2 - before)
+        return Path(start, state, momentum, log_jacobian - momentum @ momentum / 2 - before)
 
     def tune(self, current: State, acceptance: float) -> None:
         self._angle.update(0.0 if self._halvings else acceptance)
         self._visited.append(current.x)
         if acceptance > 0.01:
-            self._paths.append(np.array([[s.x, s.gradient] for s in self._path.states]))
+            self._paths.append(np.array([[s.x, s.gradient] for s in self._path[:2]]))
         if ends_window(len(self._visited)) and self._paths:
             self._learn_warp(current)
             self._learn_curvature()
+            self._learn_turn()
             self._paths = []
             self._angle.count //= 2
         self.step_size = float(self._angle.size)
@@ -156,28 +178,33 @@ class Hamiltonian(Proposal):
         spread = np.minimum(np.sqrt((self.root**2).sum(1)), 0.5)
         skew = np.zeros_like(centre)
         middle = self._target.evaluate(centre, state.u).gradient
-        for k in np.flatnonzero(self._target.is_transformed):
+        for k in np.flatnonzero(self._target.is_logarithmic):
             step = spread[k] * np.eye(1, len(centre), k)[0]
             below, above = (self._target.evaluate(centre + s, state.u).gradient for s in (-step, step))
             skew[k] = slope_exponent(below[k], middle[k], above[k], spread[k]) / 3
         self.warp = Warp(centre, np.clip(np.nan_to_num(skew), -2 / 3, 2 / 3))
 
-    def _secants(self, path: Array) -> Array:
-        ys = [_unwarped(x, *self.warp) for x, _ in path]
-        pairs = [(y, _pulled_back(y, g, self.warp.skew)[0]) for y, (_, g) in zip(ys, path, strict=True)]
-        return np.diff(pairs, axis=0)
+    def _learn_turn(self) -> None:
+        if worst_autocorrelation(self._visited[len(self._visited) // 4 :]) > 0.45:
+            self._turn = LONG_TURN
+
+    def _secant(self, ends: Array) -> Array:
+        """The changes of y and of its gradient over a path."""
+        ys = [_unwarped(x, *self.warp) for x, _ in ends]
+        gradients = [_pulled_back(y, g, self.warp.skew)[0] for y, (_, g) in zip(ys, ends, strict=True)]
+        return np.diff([ys, gradients], axis=1)[:, 0]
 
     def _learn_curvature(self) -> None:
-        """Choose coordinates in which leaps and their changes of gradient have equal covariance."""
-        secants = np.concatenate([self._secants(path) for path in self._paths])
-        leaps, changes = np.linalg.solve(self.root, secants[:, 0].T), (secants[:, 1] @ self.root).T
+        """Choose coordinates in which moves and their changes of gradient have equal covariance."""
+        secants = np.array([self._secant(ends) for ends in self._paths])
+        moves, changes = np.linalg.solve(self.root, secants[:, 0].T), (secants[:, 1] @ self.root).T
         # Each secant counts alike, and the present coordinates as much as a few in each direction.
-        weight = np.sqrt(len(leaps) / (leaps**2).sum(0))
-        leaps, changes = leaps * weight, changes * weight
+        weight = np.sqrt(len(moves) / (moves**2).sum(0))
+        moves, changes = moves * weight, changes * weight
         if not np.isfinite(changes).all():
             return
-        present = 5 * np.eye(len(leaps))
-        root = np.linalg.cholesky(leaps @ leaps.T + present)
+        present = 5 * np.eye(len(moves))
+        root = np.linalg.cholesky(moves @ moves.T + present)
         values, vectors = np.linalg.eigh(root.T @ (changes @ changes.T + present) @ root)
         if (values > 0).all():
             self.root = self.root @ root @ vectors / values**0.25

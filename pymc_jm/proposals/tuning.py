@@ -21,3 +21,11 @@ class StepSize:
 def ends_window(count: int) -> bool:
     """Whether this many warm-up moves complete a window; each is twice as long as the last."""
     return count >= 8 and count & (count - 1) == 0
+
+
+def worst_autocorrelation(draws: list[np.ndarray]) -> float:
+    """The largest at lag one, or 0 for too few draws. A short window's ESS is too noisy to tune by."""
+    if len(draws) < 50:
+        return 0.0
+    correlations = 1 - (np.diff(draws, axis=0) ** 2).mean(0) / (2 * np.var(draws, axis=0))
+    return float(np.nan_to_num(correlations).max())

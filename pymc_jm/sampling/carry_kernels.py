@@ -12,14 +12,10 @@ and `slopes` stacks G over W. With K the prior precision of z and C C' = K + S'L
 Subjects are the last axis of every array, so that the inner loops are vectorised.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from numba import njit
-from pytensor.gradient import DisconnectedType, disconnected_type
-from pytensor.graph.basic import Apply, Variable
 
-from pymc_jm.density.kernel import JIT, Kernel, shaped_like
+from pymc_jm.density.kernel import JIT, Kernel, Variables
 
 type Array = np.ndarray
 
@@ -251,18 +247,8 @@ class CarryGradient(Kernel):
 class Carry(Kernel):
     function = staticmethod(carry)
     output_ndims = (2, 1, 3, 2, 3, 3, 2, 3)
+    differentiable = 3, 2
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[k < 3 and j < 2 for j in range(len(node.outputs))] for k in range(len(node.inputs))]
-
-    def pullback(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]
-    ) -> list[Variable]:
+    def gradients(self, bars: Variables, inputs: Variables, outputs: Variables) -> Variables:
         _, scale, u, _, slopes, _, _, centre = inputs
-        bars = [
-            output.zeros_like() if isinstance(bar.type, DisconnectedType) else bar
-            for output, bar in zip(outputs[:2], cotangents, strict=False)
-        ]
-        gradients = CarryGradient()(*bars, scale, u, slopes, centre, *outputs[2:])
-        connected = [shaped_like(g, x) for g, x in zip(gradients, inputs, strict=False)]
-        return connected + [disconnected_type() for _ in inputs[3:]]
+        return CarryGradient()(*bars, scale, u, slopes, centre, *outputs[2:])

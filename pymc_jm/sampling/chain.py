@@ -1,11 +1,10 @@
 """One chain of one step: its moves, their warm-up, and the state between draws."""
 
 import numpy as np
-from arviz_stats.base import array_stats
 
 from pymc_jm.density.graphs import Point
-from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Proposal
+from pymc_jm.proposals.tuning import worst_autocorrelation
 from pymc_jm.sampling import startup
 from pymc_jm.sampling.carry import fit_carry
 from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, SubjectMove
@@ -26,8 +25,10 @@ class Chain:
         moves_subjects: bool,
         sweeps: int | None,
         tune: int,
+        searches: bool,
     ) -> None:
         self.target, self.tune = target, tune
+        self._searches = searches and target.effects is not None and target.own.size > 0
         self.moves: list[SubjectMove | ParameterMove] = []
         if target.effects:
             target.follow_data()
@@ -78,12 +79,12 @@ class Chain:
 
     def _start(self, state: State, point: Point, rng: np.random.Generator) -> State:
         state = self._fit(state, point, rng)
-        if self.target.effects and len(state.x):
+        if self._searches:
             state = startup.disperse(self.target, state, rng)
         return state
 
     def _fit(self, state: State, point: Point, rng: np.random.Generator) -> State:
-        if self.target.effects and len(state.x):
+        if self._searches:
             if not self.is_fitted:
                 state = startup.jitter(self.target, state, rng)
             state = startup.climb(self.target, state, rng)
@@ -107,7 +108,10 @@ class Chain:
     def _adapt(self, state: State, point: Point) -> State:
         self._window.append(state.x)
         if self._count == self.tune and self._chooses_sweeps:
-            self.sweeps = _sweeps_for(np.array(self._window))
+            # Enough to leave the slowest parameter about one effective draw in three.
+            correlation = worst_autocorrelation(self._window)
+            sweeps_per_effective_draw = (1 + correlation) / (1 - correlation)
+            self.sweeps = int(np.clip(round(sweeps_per_effective_draw / 2.5), 1, MAX_SWEEPS))
         if self.target.effects and self._count in (self.tune // 8, self.tune * 2 // 5):
             anchor = np.mean(self._window[len(self._window) // 4 :], axis=0)
             state, self._window = self._refit(anchor, state, point), []
@@ -118,11 +122,3 @@ class Chain:
         self.target.probe([self.target.origin, point])
         self.target.use(approximation)
         return self.target.read(point)
-
-
-def _sweeps_for(draws: np.ndarray) -> int:
-    """Sweeps per draw that leave the slowest parameter about one effective draw in three."""
-    if len(draws) < 50:
-        return 1
-    ess = array_stats.ess(draws.T[:, None, :], method="mean")
-    return int(np.clip(np.round(len(draws) / np.nanmin(ess) / 2.7), 1, MAX_SWEEPS))

@@ -41,7 +41,7 @@ def inverse_curvature_root(target: Target, state: State) -> np.ndarray:
     curvature = np.array([(state.gradient - moved.gradient) / step for step, moved in tried])
     curvature[~np.isfinite(curvature)] = 0
     # A log scale is flat in one tail, and no posterior on it is much wider than 2.
-    ridge = np.where(target.is_transformed, 0.25, 0.0)
+    ridge = np.where(target.is_logarithmic, 0.25, 0.0)
     diagonal = np.abs(np.diagonal(curvature))
     ridge[diagonal + ridge == 0] = 1
     unit = 1 / np.sqrt(diagonal + ridge)

@@ -12,7 +12,6 @@ from pytensor.tensor import TensorVariable
 from rich.markup import escape
 from rich.progress import TextColumn
 from rich.table import Column
-from threadpoolctl import ThreadpoolController
 
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.graphs import Point
@@ -29,6 +28,7 @@ class MetropolisStep(BlockedStep):
 
     name = "metropolis"
     default_tune_steps = 300
+    searches = True  # whether warm-up may search for the mode and disperse, or must start in place
 
     def __init__(
         self,
@@ -60,6 +60,7 @@ class MetropolisStep(BlockedStep):
             moves_subjects=self._moves_subjects,
             sweeps=self._sweeps,
             tune=tune,
+            searches=self.searches,
         )
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
@@ -84,7 +85,7 @@ class MetropolisStep(BlockedStep):
         with np.errstate(all="ignore"):
             start = _point(model, current)
             end = _point(model, {**current, **candidate})
-            if self.chain.is_fitted is False:
+            if not self.chain.is_fitted:
                 self.chain.fit_untuned()
             before = target.read(start)
             after = target.read(start | {name: end[name] for name in moved})

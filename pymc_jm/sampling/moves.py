@@ -4,11 +4,15 @@ import copy
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
+from pymc_jm.density.kernel import JIT
 from pymc_jm.proposals import Proposal
 from pymc_jm.proposals.tuning import StepSize
 from pymc_jm.sampling.rule import Ratio
 from pymc_jm.sampling.target import State, Target
+
+type Array = np.ndarray
 
 
 class Outcome(NamedTuple):
@@ -77,20 +81,16 @@ class SubjectMove:
         self._kick = StepSize(np.ones(self.target.shape[1]), self._kick.goal, self._kick.largest)
 
     def ratio(self, current: State, candidate: State, kicks: np.ndarray | None = None) -> Ratio:
-        kick = self._kick.size if kicks is None else kicks
-        drift = _drift(kick)
-        speed = (candidate.u - current.u) / drift
-        before = speed - kick * current.subject_gradient
-        after = speed + kick * candidate.subject_gradient
+        kicks = self._kick.size if kicks is None else kicks
         log_jacobian = candidate.subject_jacobian - current.subject_jacobian
         log_target = (candidate.subject_density - current.subject_density)[:-1] - log_jacobian
-        return Ratio(log_target, log_jacobian, (before * before - after * after).sum(0) / 2)
+        ends = current.u, current.subject_gradient, candidate.u, candidate.subject_gradient
+        return Ratio(log_target, log_jacobian, _kinetic_fall(*ends, kicks))
 
     def __call__(self, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Outcome]:
         # An occasional much shorter step frees a subject that has strayed into a steep tail.
-        kicks = self._kick.size * (0.3 if rng.random() < 0.05 else 1.0)
-        drift = _drift(kicks)
-        u = state.u + drift * (rng.standard_normal(state.u.shape) + kicks * state.subject_gradient)
+        kicks = self._kick.size * 0.3 if rng.random() < 0.05 else self._kick.size
+        u = _leap(state.u, state.subject_gradient, rng.standard_normal(state.u.shape), kicks)
         candidate = self.target.evaluate(state.x, u)
         ratio = self.ratio(state, candidate, kicks)
         accepted = ratio.accepts(rng.random(len(kicks)))
@@ -107,14 +107,36 @@ class SubjectMove:
             ratio.log_proposal.sum(),
             ratio.acceptance.sum() / count,
             moved / count,
-            drift.sum() / count,
+            kicks.sum() / count,
             np.count_nonzero(ratio.is_nonfinite),
         )
 
 
-def _drift(kick: np.ndarray) -> np.ndarray:
+@njit(**JIT)
+def _drift(kick: float) -> float:
     """sin(a) given tan(a / 2): the coefficients of one leap, as in `Hamiltonian`."""
     return 2 * kick / (1 + kick * kick)
+
+
+@njit(**JIT)
+def _leap(u: Array, gradient: Array, momentum: Array, kicks: Array) -> Array:
+    moved = np.empty(u.shape)
+    for j in range(len(u)):
+        for i in range(len(kicks)):
+            moved[j, i] = u[j, i] + _drift(kicks[i]) * (momentum[j, i] + kicks[i] * gradient[j, i])
+    return moved
+
+
+@njit(**JIT)
+def _kinetic_fall(u: Array, gradient: Array, new_u: Array, new_gradient: Array, kicks: Array) -> Array:
+    """log q(u | new_u) - log q(new_u | u) for each subject."""
+    fall = np.zeros(len(kicks))
+    for j in range(len(u)):
+        for i in range(len(kicks)):
+            speed = (new_u[j, i] - u[j, i]) / _drift(kicks[i])
+            before, after = speed - kicks[i] * gradient[j, i], speed + kicks[i] * new_gradient[j, i]
+            fall[i] += (before * before - after * after) / 2
+    return fall
 
 
 def _check_independence(current: State, candidate: State, mixed: State, accepted: np.ndarray) -> None:

@@ -1,6 +1,6 @@
 """The Metropolis-Hastings rule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,22 @@ class Ratio:
         The change in log |d natural values / d coordinates of the move|.
     log_proposal
         log q(current | candidate) - log q(candidate | current), in the coordinates of the move.
+    acceptance
+        The probability of accepting; zero where the ratio is NaN or infinite.
     """
 
     log_target: Any
     log_jacobian: Any
     log_proposal: Any
+    acceptance: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        log_ratio = self.log_ratio
+        self.acceptance = np.exp(np.fmin(log_ratio, 0.0)) * np.isfinite(log_ratio)
 
     @property
     def log_ratio(self) -> Any:
         return self.log_target + self.log_jacobian + self.log_proposal
-
-    @property
-    def acceptance(self) -> Any:
-        """The probability of accepting; zero where the ratio is NaN or infinite."""
-        log_ratio = self.log_ratio
-        return np.exp(np.fmin(log_ratio, 0.0)) * np.isfinite(log_ratio)
 
     @property
     def is_nonfinite(self) -> Any:

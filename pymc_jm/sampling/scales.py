@@ -12,6 +12,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.factors import transform_inputs
 from pymc_jm.density.graphs import plain
+from pymc_jm.density.whitened import Whitening
 from pymc_jm.errors import ModelError
 
 SCALES = ("natural", "log", "unconstrained")
@@ -59,7 +60,7 @@ class Coordinates:
     value: TensorVariable  # what PyMC stores, given the step's coordinates
     log_jacobian: TensorVariable  # log |d natural / d coordinates|, given the coordinates
     located: TensorVariable  # the coordinates, given what PyMC stores
-    is_transformed: bool
+    is_logarithmic: bool  # as are log, logit and Fisher z
 
 
 def is_cholesky(rv: TensorVariable) -> bool:
@@ -76,7 +77,11 @@ def _transform(model: pm.Model, rv: TensorVariable, scale: str, positive: bool) 
     if scale == "unconstrained":
         default = stored or _default_transform(rv.owner.op, rv)
         return default or (LogTransform() if positive else None)
-    if stored is not None and stored.ndim_supp and not is_cholesky(rv):
+    if (
+        stored is not None
+        and stored.ndim_supp
+        and not (is_cholesky(rv) or isinstance(stored, Whitening))
+    ):
         raise ModelError(
             f"The elements of {rv.name!r} constrain each other, so it cannot move on the {scale} "
             "scale. Use scale='unconstrained'."
@@ -92,13 +97,14 @@ def coordinates(
     stored, moved = model.rvs_to_transforms[rv], _transform(model, rv, scale, positive)
     inputs = transform_inputs(model, rv)
     log_jacobian = moved.log_jac_det(position, *inputs).sum() if moved else pt.constant(0.0)
+    is_logarithmic = moved is not None and not isinstance(moved, Whitening)
     if moved is stored:
-        return Coordinates(position, log_jacobian, value, moved is not None)
+        return Coordinates(position, log_jacobian, value, is_logarithmic)
     return Coordinates(
         _convert(position, moved, stored, inputs),
         log_jacobian,
         _convert(value, stored, moved, inputs),
-        moved is not None,
+        is_logarithmic,
     )
 
 

@@ -43,7 +43,7 @@ def climb(target: Target, state: State, rng: np.random.Generator) -> State:
         root = inverse_curvature_root(target, state)
         slope = np.nan_to_num(state.gradient) @ root
         step = root @ slope
-        step /= max(1.0, np.abs(step[target.is_transformed]).max(initial=0) / MAX_LOG_STEP)
+        step /= max(1.0, np.abs(step[target.is_logarithmic]).max(initial=0) / MAX_LOG_STEP)
         before, state = state, _shortened(target, state, step, fall=0.0)
         if state is before or slope @ slope < len(slope) + 4:
             break

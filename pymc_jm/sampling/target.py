@@ -1,13 +1,16 @@
 """A step's compiled density, and its link to PyMC's point."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 from pymc.pytensorf import compile as compile_graph
-from pytensor.graph.traversal import graph_inputs
 from pytensor.compile import SharedVariable
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.effects import RandomEffects, Variables
@@ -51,6 +54,13 @@ class State(NamedTuple):
     effects: Sequence[np.ndarray] = ()
 
 
+@contextmanager
+def _exact_arithmetic() -> Iterator[None]:
+    """With fast-math, fresh and cached machine code round differently, so workers would diverge."""
+    with pytensor.config.change_flags(numba__fastmath=False), np.errstate(all="ignore"):
+        yield
+
+
 class Target:
     """The conditional of some variables, and of the effects that they carry, given the rest."""
 
@@ -71,7 +81,7 @@ class Target:
         self._refuse_oversized(rvs, point)
         graph = TargetGraph(model, rvs, self.effects, point, scale=scale, positive=positive)
         self.own, self.others, self.factors = graph.own, graph.rest, graph.factors
-        self.is_transformed = graph.is_transformed
+        self.is_logarithmic = graph.is_logarithmic
         self.has_cholesky = any(map(is_cholesky, rvs))
         carried_values = self.effects.values if self.effects else []
         self._names = [v.name for v in self.own.values + self.others.values + carried_values]
@@ -86,13 +96,22 @@ class Target:
         gradients = graph.gradients() if needs_gradient or self.effects else []
         options = {"on_unused_input": "ignore", "trust_input": True} | (compile_kwargs or {})
         self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
-        with model:
+        with model, _exact_arithmetic():
             outputs = [*graph.outputs[:3], *gradients, *graph.outputs[3:]]
             self._function = compile_graph(graph.inputs, outputs, **options)
             self._locate = compile_graph(self._located, graph.located, **options)
-        # numba compiles at the first call. Making it here lets forked workers inherit the code.
-        with np.errstate(all="ignore"):
+            # numba compiles at the first call. Making it here lets forked workers inherit the code.
             self.read(point)
+
+    def __getstate__(self) -> dict[str, Any]:
+        functions = cloudpickle.dumps((self._function, self._locate))
+        return self.__dict__ | {"_function": functions, "_locate": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        with _exact_arithmetic():
+            self._function, self._locate = cloudpickle.loads(state["_function"])
+            self.read(self.origin)
 
     def _refuse_oversized(self, rvs: Sequence[TensorVariable], point: Point) -> None:
         sizes = {rv.name: point[self.model.rvs_to_values[rv].name].size for rv in rvs}

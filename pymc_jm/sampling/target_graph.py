@@ -71,7 +71,7 @@ class TargetGraph:
             coordinates(model, rv, positions[value], scale, positive)
             for rv, value in zip(rvs, own, strict=True)
         ]
-        self.is_transformed = self.own.repeat([c.is_transformed for c in scaled])
+        self.is_logarithmic = self.own.repeat([c.is_logarithmic for c in scaled])
         self.located = [join(c.located for c in scaled)]
         scale_jacobian = sum((c.log_jacobian for c in scaled), pt.constant(0.0, dtype="float64"))
 

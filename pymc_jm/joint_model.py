@@ -1,0 +1,145 @@
+"""The front of the package: a joint model from data frames and formulas."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_jm.fitting import Fitter
+from pymc_jm.model.description import KEY, check_result, describe, in_words, stamp
+from pymc_jm.model.graph import build_model
+from pymc_jm.model.options import Event, Marker
+from pymc_jm.model.priors import Priors
+from pymc_jm.model.specification import Specification
+from pymc_jm.prediction.parameters import checked_values, posterior_draw
+from pymc_jm.prediction.simulation import Simulation, simulate
+from pymc_jm.reports.summary import summarise
+
+
+class JointModel:
+    """Markers and event times, linked by shared random effects.
+
+    Formulas are evaluated as Python code, so use only ones that you trust.
+
+    Parameters
+    ----------
+    markers
+        By name, each a formula such as "log(bili) ~ year + (year | id)", or a `Marker`.
+    events
+        By name, each a formula such as "Surv(years, status == 'dead') ~ sex + value(bili)", or an
+        `Event`. Several are competing risks.
+    visits, subjects
+        pandas or Polars frames, with a row per visit and a row per subject. Leave `subjects` out if
+        `visits` is one long table in which the subjects' columns repeat.
+    time
+        The column of visit times.
+    subject
+        The column of ids; by default the grouping of the random effects.
+    priors
+        Distributions such as `pm.Normal.dist(0, 1)`, by the names that `print(model)` lists.
+    correlate_markers
+        Whether different markers' random effects are correlated.
+    after_follow_up
+        "error" or "drop", for measurements after a subject's follow-up has ended.
+
+    Attributes
+    ----------
+    pymc
+        An ordinary `pm.Model`, which you can extend or sample yourself.
+    """
+
+    def __init__(
+        self,
+        markers: Mapping[str, str | Marker],
+        events: Mapping[str, str | Event],
+        *,
+        visits: Any,
+        subjects: Any = None,
+        time: str,
+        subject: str | None = None,
+        priors: Mapping[str, Any] | None = None,
+        correlate_markers: bool = True,
+        after_follow_up: str = "error",
+    ) -> None:
+        self._spec = Specification(
+            markers,
+            events,
+            visits=visits,
+            subjects=subjects,
+            time=time,
+            subject=subject,
+            correlate_markers=correlate_markers,
+            after_follow_up=after_follow_up,
+        )
+        self._priors = Priors(priors or {})
+        self.pymc = build_model(self._spec, self._priors)
+        self._description = describe(self._spec, self._priors)
+        stamp(self.pymc, self._description)
+        self._fitter = Fitter(self.pymc)
+
+    def __repr__(self) -> str:
+        return in_words(self._spec, self._priors)
+
+    def fit(
+        self, draws: int = 1000, *, resume: xr.DataTree | None = None, **options: Any
+    ) -> xr.DataTree:
+        """Sample the posterior: four chains by default, on the available cores.
+
+        Warns with `ConvergenceWarning` if the chains cannot be trusted. An interrupt keeps the
+        draws so far.
+
+        Parameters
+        ----------
+        resume
+            An earlier result. Its chains go on after a short discarded re-tune, and the result
+            holds the old draws and the new.
+        options
+            Arguments of `pm.sample`, or `target_accept` and `sweeps` of `jm.steps`.
+        """
+        if resume is not None:
+            check_result(self._description, resume)
+        idata = self._fitter.fit(draws, resume, options)
+        idata["posterior"].attrs[KEY] = self._description
+        return idata
+
+    def summary(self, idata: xr.DataTree, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat."""
+        return summarise(self._spec, self._posterior(idata), ci_prob)
+
+    def simulate(
+        self,
+        parameters: xr.DataTree | Mapping[str, Any],
+        *,
+        draw: tuple[int, int] | None = None,
+        n_subjects: int | None = None,
+        visit_times: Sequence[float] | None = None,
+        follow_up: float | None = None,
+        random_seed: int | np.random.Generator | None = None,
+    ) -> Simulation:
+        """New `visits, subjects` tables, with new random effects, measurements and events.
+
+        Parameters
+        ----------
+        parameters
+            Values by their names in the posterior, or a result from which one draw is taken.
+        draw
+            The (chain, draw) position to take; by default a random one.
+        n_subjects
+            Resample this many subjects' covariates and entry times; by default each is used once.
+        visit_times
+            Times since entry; by default subjects' own visits, continued at the median interval.
+        follow_up
+            Censor this long after entry; by default censoring follows the data's.
+        """
+        rng = np.random.default_rng(random_seed)
+        if isinstance(parameters, xr.DataTree):
+            parameters = posterior_draw(self._posterior(parameters), draw, rng)
+        values = checked_values(self._spec, self.pymc, parameters)
+        design = {"n_subjects": n_subjects, "visit_times": visit_times, "follow_up": follow_up}
+        return simulate(self._spec, values, rng, **design)  # type: ignore[arg-type]
+
+    def _posterior(self, idata: xr.DataTree) -> xr.Dataset:
+        check_result(self._description, idata)
+        return idata["posterior"].to_dataset()

@@ -1,0 +1,1 @@
+"""From tables and formulas, through a validated description, to a `pm.Model`."""

@@ -1,0 +1,126 @@
+"""Baseline hazards: where to integrate them, and their bases on the log scale."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.interpolate import BSpline
+
+from pymc_jm.errors import FormulaError
+from pymc_jm.model.cohort import keys
+from pymc_jm.model.follow_up import Spells
+from pymc_jm.model.quadrature import gauss_legendre
+
+MAX_SEGMENTS = 100
+
+
+class Baseline:
+    """log h0 is a B-spline of some degree. With one piece of degree 0, it is the exponential."""
+
+    degree = 0
+    takes_knots = False
+
+    def __init__(self, spells: Spells, knots: int | Sequence[float] | None) -> None:
+        at_risk = spells.stop > spells.start
+        self.first, self.last = spells.start[at_risk].min(), spells.stop.max()
+        self.knots = np.array([self.first, self.last])
+        if knots is not None and not self.takes_knots:
+            raise FormulaError("Only the spline and piecewise baselines take `knots`.")
+        if self.takes_knots:
+            self.knots = self._place_knots(spells.stop[spells.happened], knots)
+        self.size = len(self.knots) - 1 + self.degree
+
+    def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
+        raise NotImplementedError
+
+    def _place_knots(self, event_times: np.ndarray, knots: int | Sequence[float] | None) -> np.ndarray:
+        problem = f"`knots` must be 1 to {MAX_SEGMENTS} segments, or as many increasing times: {knots!r}"
+        if knots is None or isinstance(knots, int | np.integer):
+            if knots is not None and not 1 <= knots <= MAX_SEGMENTS:
+                raise FormulaError(problem)
+            times = self.default_knots(event_times, knots)
+        else:
+            times = np.asarray(knots)
+            is_list = (
+                times.ndim == 1 and 0 < len(times) <= MAX_SEGMENTS + 1 and times.dtype.kind in "iuf"
+            )
+            if not (is_list and np.isfinite(times).all() and (np.diff(times) > 0).all()):
+                raise FormulaError(problem)
+        return np.unique(np.r_[min(self.first, *times), times, max(self.last, *times)])
+
+    def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
+        """Where panels must end: as keys for single subjects, and as times for all."""
+        return np.zeros(0, dtype=complex), np.r_[self.knots, self._thirds()]
+
+    def _thirds(self) -> np.ndarray:
+        return np.linspace(self.first, self.last, 4)
+
+    def nodes(self, start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        return gauss_legendre(start, stop, count)
+
+    def basis(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For (nodes, panels) times: each panel's first active coefficient, and the active bases.
+
+        Outside the knots, the baseline keeps its value at the nearest end.
+        """
+        padded = np.pad(self.knots, self.degree, mode="edge")
+        times = times.clip(self.knots[0], self.knots[-1])
+        if self.degree == 0:  # a piece includes its right end
+            times = np.broadcast_to(times.mean(axis=0), times.shape)
+        sparse = BSpline.design_matrix(times.ravel(), padded, self.degree)
+        column, value = (a.reshape(*times.shape, self.degree + 1) for a in (sparse.indices, sparse.data))
+        column = np.where(value > 0, column, column[..., :1])
+        width = (column.max(axis=(0, 2)) - column.min(axis=(0, 2))).max(initial=0) + 1
+        first = np.minimum(column.min(axis=(0, 2)), self.size - width)
+        bases = np.zeros((width, *times.shape))
+        node, panel = np.indices(times.shape)
+        for k in range(self.degree + 1):
+            bases[column[..., k] - first, node, panel] += value[..., k]
+        return first.astype(np.int64), bases
+
+
+class Exponential(Baseline):
+    pass
+
+
+class Piecewise(Baseline):
+    takes_knots = True
+
+    def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
+        segments = segments or int(np.clip(len(event_times) // 10, 1, 8))
+        return np.r_[self.first, np.quantile(event_times, np.arange(1, segments) / segments)]
+
+
+class Spline(Baseline):
+    degree = 2
+    takes_knots = True
+
+    def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
+        return np.linspace(self.first, self.last, (segments or 9) + 1)
+
+    def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
+        # A panel spans up to three segments, so few coefficients are active in it.
+        times, thirds = np.r_[self.knots[::3], self.knots[-1]], self._thirds()
+        apart = np.abs(thirds[:, None] - times).min(axis=1) > 1e-6 * self.last
+        return np.zeros(0, dtype=complex), np.r_[times, thirds[apart]]
+
+
+class Weibull(Baseline):
+    """h0 is proportional to shape t^(shape - 1), which is infinite at 0 for a shape below 1.
+
+    So panels shrink towards 0 and are integrated over log t. On the last sliver (0, e] all else is
+    constant, and the integral is e^shape: one node at e with weight e, less the factor `shape`.
+    """
+
+    def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
+        graded = [keys(spells.subject, spells.stop * fraction) for fraction in (1e-4, 0.1)]
+        inside = [points[points.imag > spells.start] for points in graded]
+        return np.concatenate(inside), self._thirds()
+
+    def nodes(self, start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        is_sliver = start == 0
+        nodes, weights = gauss_legendre(np.log(np.where(is_sliver, stop, start)), np.log(stop), count)
+        weights[0, is_sliver] = 1
+        return np.exp(nodes), weights * np.exp(nodes)
+
+
+BASELINES = {"spline": Spline, "piecewise": Piecewise, "weibull": Weibull, "exponential": Exponential}

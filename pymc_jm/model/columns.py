@@ -1,0 +1,99 @@
+"""Design matrices in the compact forms that the kernels read."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_jm.model.kernels import NO_EFFECT
+from pymc_jm.model.markers import MarkerModel
+
+ONE = 0  # every parameter vector starts with the number 1
+
+
+class Column(NamedTuple):
+    """Adds theta[left] * theta[right] * values * b[subject, effect] to a linear predictor."""
+
+    values: np.ndarray
+    left: int
+    right: int = ONE
+    effect: int = NO_EFFECT
+
+
+class LinearArrays(NamedTuple):
+    """The arguments of the `Linear` kernel, after theta and b."""
+
+    table: np.ndarray
+    multipliers: np.ndarray
+    subject: np.ndarray
+
+
+def marker_columns(
+    marker: MarkerModel, design: Iterable[np.ndarray], first_beta: int, factor: int = ONE
+) -> Iterator[Column]:
+    """Columns for theta[factor] * (X beta + Z b), given those of X and Z."""
+    for j, values in enumerate(design):
+        if j < marker.x.shape[1]:
+            yield Column(values, factor, first_beta + j)
+        else:
+            yield Column(values, factor, effect=marker.effects[j - marker.x.shape[1]])
+
+
+def marker_arrays(marker: MarkerModel, design: np.ndarray, subject: np.ndarray) -> LinearArrays:
+    """For a marker's linear predictor at rows of its design, where theta is (1, beta)."""
+    table = [(*column[1:], 0) for column in marker_columns(marker, design.T, first_beta=1)]
+    return LinearArrays(np.array(table, dtype=np.int64), np.ascontiguousarray(design.T), subject)
+
+
+def factorise(
+    columns: Iterable[Column], subject: np.ndarray, nodes: int
+) -> tuple[LinearArrays, np.ndarray]:
+    """Write (nodes, panels) columns as multiples, one per panel, of a few shared functions of time.
+
+    Any number of straight-line markers and covariates then cost the hazard only two bases, 1 and t.
+    """
+    bases, table, multipliers = [np.ones((nodes, len(subject)))], [], []
+    for values, *indices in columns:
+        if not values.any() and table:
+            continue
+        tolerance = 1e-9 * np.abs(values).max(axis=0)
+        for place, basis in enumerate([*bases, values]):  # noqa: B007
+            multiplier = (values * basis).sum(0) / np.maximum((basis**2).sum(0), 1e-300)
+            if (np.abs(values - multiplier * basis) <= tolerance).all():
+                break
+        if place == len(bases):
+            bases.append(values)
+        table.append((*indices, place))
+        multipliers.append(multiplier)
+    return LinearArrays(np.array(table, dtype=np.int64), np.array(multipliers), subject), np.array(bases)
+
+
+class Compressed(NamedTuple):
+    """A subject's sum of squares is `residual` plus that of its column of (y - predictor)."""
+
+    design: np.ndarray  # (rank, subjects, columns)
+    y: np.ndarray  # (rank, subjects)
+    residual: np.ndarray
+    count: np.ndarray
+
+
+def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: int) -> Compressed:
+    """Rotate each subject's rows into as few as its design's rank, so that visits cost nothing."""
+    count = np.bincount(subject, minlength=subjects)
+    first = np.cumsum(count) - count
+    unit = np.sqrt((design**2).mean(axis=0))
+    most = min(count.max(), design.shape[1])
+    short, short_y = np.zeros((most, subjects, design.shape[1])), np.zeros((most, subjects))
+    residual, rank = np.zeros(subjects), 1
+    for visits in np.unique(count[count > 0]):
+        who = np.flatnonzero(count == visits)
+        rows = first[who, None] + np.arange(visits)
+        left, singular, _ = np.linalg.svd(design[rows] / unit, full_matrices=False)
+        kept = singular > 1e-13 * singular[:, :1]
+        left *= kept[:, None, :]
+        rotated = left.mT @ y[rows, None]
+        short[: left.shape[2], who] = (left.mT @ design[rows]).transpose(1, 0, 2)
+        short_y[: left.shape[2], who] = rotated[..., 0].T
+        residual[who] = ((y[rows, None] - left @ rotated) ** 2).sum(axis=(1, 2))
+        rank = max(rank, kept.sum(axis=1).max())
+    return Compressed(short[:rank], short_y[:rank], residual, count.astype(float))

@@ -1,0 +1,131 @@
+"""The `pm.Model` of a specification."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pymc_jm.density.graphs import join
+from pymc_jm.model.columns import compress, marker_arrays
+from pymc_jm.model.events import EventModel
+from pymc_jm.model.families import GAUSSIAN
+from pymc_jm.model.kernels import Hazard, Linear
+from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.priors import Priors, data
+from pymc_jm.model.specification import Specification
+
+
+def build_model(spec: Specification, priors: Priors) -> pm.Model:
+    labels, (rows, columns) = spec.effect_labels, spec.correlated_pairs
+    coords = {"subject": spec.ids.tolist(), "effect": labels, "other_effect": labels}
+    if len(rows):
+        coords["effect_pair"] = [
+            f"{labels[j]} ~ {labels[i]}" for i, j in zip(rows, columns, strict=True)
+        ]
+    with pm.Model(coords=coords) as model:
+        sd, factor = priors.random_sd(spec), priors.random_corr_factor(spec)
+        pm.Deterministic("random_corr", factor @ factor.T, dims=("effect", "other_effect"))
+        shape = model.dim_lengths["subject"], len(labels)
+        b = pm.MvNormal(
+            "b",
+            np.zeros(len(labels)),
+            chol=sd[:, None] * factor,
+            dims=("subject", "effect"),
+            shape=shape,
+        )
+        for marker in spec.markers.values():
+            _add_marker(model, marker, priors, b, len(spec.ids))
+        for event in spec.events.values():
+            _add_event(model, event, spec, priors, b)
+    priors.refuse_unused()
+    return model
+
+
+def _shared(prefix: str, arrays: Any) -> list[TensorVariable]:
+    return [data(f"{prefix}_{field}", array) for field, array in arrays._asdict().items()]
+
+
+def _dim(model: pm.Model, name: str, labels: Any) -> str:
+    model.add_coord(name, list(labels))
+    return name
+
+
+def _add_marker(
+    model: pm.Model, marker: MarkerModel, priors: Priors, b: TensorVariable, subjects: int
+) -> None:
+    name = marker.name
+    theta = join([pt.ones(1), priors.beta(marker, _dim(model, f"{name}_term", marker.fixed.labels))])
+    if marker.family is not GAUSSIAN:
+        arrays = marker_arrays(marker, marker.matrix, marker.rows.subject)
+        predictor = Linear()(theta, b, *_shared(name, arrays))[0]
+        y = data(f"{name}_y", marker.y.astype(marker.family.distribution.rv_op.dtype))
+        marker.family.distribution(
+            f"{name}_likelihood", **marker.family.arguments(predictor), observed=y
+        )
+        return
+    sigma = priors.sigma(marker)
+    short = compress(marker.matrix, marker.y, marker.rows.subject, subjects)
+    arrays = marker_arrays(
+        marker, np.vstack(list(short.design)), np.tile(np.arange(subjects), len(short.y))
+    )
+    y, residual, count = (data(f"{name}_{field}", getattr(short, field)) for field in short._fields[1:])
+    squares = residual + ((y - Linear()(theta, b, *_shared(name, arrays)).reshape(y.shape)) ** 2).sum(0)
+    log_likelihood = -squares / (2 * sigma**2) - count * (pt.log(sigma) + np.log(2 * np.pi) / 2)
+    pm.Potential(f"{name}_likelihood", log_likelihood, dims="subject")
+
+
+def event_theta(event: EventModel, values: Mapping[str, Any]) -> list[Any]:
+    """The pieces of the vector that an event's kernels read, from tensors or from arrays."""
+    names = [f"{marker}_beta" for marker in event.markers]
+    names += [f"{event.name}_gamma"] * bool(event.covariates) + [f"{event.name}_alpha"] * bool(
+        event.terms
+    )
+    pieces = [np.ones(1), *(values[name] for name in names)]
+    if event.is_weibull:
+        shape = values[f"{event.name}_shape"]
+        pieces += [np.log(shape), shape - 1]
+    return pieces
+
+
+def log_hazard_offset(event: EventModel, values: Mapping[str, Any]) -> Any:
+    """What centring takes from the log hazard: log_baseline less this is the usual intercept."""
+    offset = 0.0
+    for suffix, labels in ("gamma", event.gamma_labels), ("alpha", event.alpha_labels):
+        if labels:
+            centre = np.array([event.centre[label] for label in labels])
+            offset = offset + (values[f"{event.name}_{suffix}"] * centre).sum()
+    if event.is_weibull:
+        offset = offset + (values[f"{event.name}_shape"] - 1) * np.log(event.centre["time"])
+    return offset
+
+
+def _add_event(
+    model: pm.Model, event: EventModel, spec: Specification, priors: Priors, b: TensorVariable
+) -> None:
+    name, baseline = event.name, event.baseline
+    alpha = (
+        priors.alpha(event, _dim(model, f"{name}_association", event.alpha_labels))
+        if event.terms
+        else None
+    )
+    if event.covariates:
+        priors.gamma(event, _dim(model, f"{name}_term", event.gamma_labels), alpha)
+    strata = (_dim(model, f"{name}_stratum", event.strata),) if event.formula.strata else ()
+    pieces = (_dim(model, f"{name}_basis", range(baseline.size)),) if baseline.takes_knots else ()
+    shape = priors.shape(event, strata) if event.is_weibull else None
+    log_baseline = priors.log_baseline(event, strata, pieces)
+    if not baseline.takes_knots:
+        intercept = log_baseline - log_hazard_offset(event, model.named_vars)
+        pm.Deterministic(f"{name}_intercept", intercept, dims=strata)
+        if shape is None:
+            pm.Deterministic(f"{name}_rate", pt.exp(intercept), dims=strata)
+        else:
+            pm.Deterministic(f"{name}_scale", pt.exp(-intercept / shape), dims=strata)
+
+    linear, hazard = (_shared(name, arrays) for arrays in event.arrays(spec.cohort, event.spells))
+    trend = Linear()(join(event_theta(event, model.named_vars)), b, *linear)
+    by_panel, _ = Hazard()(trend, log_baseline.ravel(), *hazard)
+    pm.Potential(f"{name}_likelihood", pt.zeros(b.shape[0])[linear[-1]].inc(by_panel), dims="subject")

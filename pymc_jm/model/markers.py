@@ -1,0 +1,83 @@
+"""A longitudinal submodel: its measurements, and its design as a function of time."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_jm.errors import DataError
+from pymc_jm.model.cohort import Cohort
+from pymc_jm.model.design import Design, evaluate, refuse_collinear
+from pymc_jm.model.families import FAMILIES
+from pymc_jm.model.syntax import MarkerFormula, column_names
+from pymc_jm.model.tables import Table
+
+
+class MarkerModel:
+    """The linear predictor is X beta + Z b. `design` gives X and Z side by side."""
+
+    def __init__(
+        self, name: str, formula: MarkerFormula, family: str, cohort: Cohort, first_effect: int
+    ) -> None:
+        self.name, self.formula, self.family_name, self.family = name, formula, family, FAMILIES[family]
+        self.response_columns = column_names(formula.response)
+        self.response_state: dict[str, Any] = {}
+        self.response_levels: list[Any] = []
+        self.rows = cohort.visits[self.is_measured(cohort.visits)]
+        if not len(self.rows.subject):
+            raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
+        self.y = self._read_response()
+        self.time = self.rows.frame[cohort.time].to_numpy()
+
+        frame = self.rows.frame.copy()
+        for column in cohort.subjects.frame:
+            frame[column] = cohort.subjects.frame[column].array.take(self.rows.subject)
+        rows = self.rows.with_frame(frame)
+        rows.require(formula.predictors)
+        # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
+        reach = frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
+        self.fixed = Design(formula.fixed, rows, reach)
+        self.random = [Design(term.terms, rows, reach) for term in formula.random]
+        self.random_labels = [label for design in self.random for label in design.labels]
+        self.effects = first_effect + np.arange(len(self.random_labels))  # its columns of b
+        self.matrix = np.hstack([design.matrix for design in [self.fixed, *self.random]])
+        self.x, self.z = np.split(self.matrix, [len(self.fixed.labels)], axis=1)
+        refuse_collinear(self.x, self.fixed.labels, f"the fixed effects of {name!r}")
+        refuse_collinear(self.z, self.random_labels, f"the random effects of {name!r}")
+
+        # Rough sizes on the scale of the linear predictor, for default priors and centring.
+        self.level, self.spread = self.family.link(self.y.mean()), self.family.spread(self.y)
+        self.effect_spreads = self.spread * np.sqrt((whitening(self.z) ** 2).sum(axis=1))
+
+    def is_measured(self, visits: Table) -> np.ndarray:
+        return visits.frame[self.response_columns].notna().all(axis=1).to_numpy()
+
+    def _read_response(self) -> np.ndarray:
+        response = self.formula.response
+        values = evaluate(response, self.rows.frame, self.response_state)
+        if self.family_name == "bernoulli" and values.dtype == "category" and values.nunique() == 2:
+            values = values.cat.remove_unused_categories()
+            self.response_levels, values = values.cat.categories.tolist(), values.cat.codes
+        y = self.rows.numbers(values, response)
+        self.rows.refuse(
+            ~self.family.allows(y),
+            f"`{response}` is not {self.family.support}, as family {self.family_name!r} needs,",
+            "Recode it, or choose another family.",
+        )
+        if np.ptp(y) == 0:
+            raise DataError(f"`{response}` of {self.name!r} is always {y[0]:g}. Remove the marker.")
+        return y
+
+    def design(
+        self, cohort: Cohort, subject: np.ndarray, time: np.ndarray, held_at: np.ndarray
+    ) -> np.ndarray:
+        return self.rows_design(cohort.covariates(self.formula.predictors, subject, time, held_at))
+
+    def rows_design(self, frame: pd.DataFrame) -> np.ndarray:
+        return np.hstack([design(frame) for design in [self.fixed, *self.random]])
+
+
+def whitening(matrix: np.ndarray) -> np.ndarray:
+    """W such that the columns of matrix @ W are orthogonal, each with a mean square of one."""
+    triangle = np.linalg.qr(matrix, mode="r")
+    return np.linalg.inv(triangle * np.sign(np.diagonal(triangle))[:, None] / np.sqrt(len(matrix)))

@@ -1,0 +1,233 @@
+"""Default priors, which scale with the data, and users' replacements for them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.multivariate import LKJCorrRV
+from pymc.distributions.shape_utils import change_dist_size
+from pymc.logprob.abstract import MeasurableOp
+from pymc.printing import str_for_dist
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
+from scipy.linalg import eigh
+
+from pymc_jm.density.whitened import WhitenedNormal, unimodular
+from pymc_jm.errors import FormulaError
+from pymc_jm.model.baselines import Spline
+from pymc_jm.model.events import EventModel
+from pymc_jm.model.markers import MarkerModel, whitening
+from pymc_jm.model.options import check_choice
+from pymc_jm.model.specification import Specification
+
+type Dims = tuple[str, ...]
+
+
+def data(name: str, value: Any) -> TensorVariable:
+    """Numbers that compiled code reads at run time, so that new data need no compiling.
+
+    Unlike `pm.Data`, they are not copied into every result.
+    """
+    return pytensor.shared(np.array(value, order="C"), name=name)
+
+
+def _fixed_size(name: str, value: Any) -> TensorVariable:
+    return pytensor.shared(np.array(value, float, order="C"), name=name, shape=np.shape(value))
+
+
+class Priors:
+    """Adds each population parameter to the model in context, and keeps a record of its prior."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = dict(given)
+        self.text: dict[str, str] = {}
+        self.numbers: dict[str, Any] = {}  # what the text leaves out, to tell two models apart
+        for name, prior in self.given.items():
+            if (
+                not (isinstance(getattr(getattr(prior, "owner", None), "op", None), MeasurableOp))
+                or prior.name
+            ):
+                raise FormulaError(f"The prior of {name!r} must be like `pm.Normal.dist(0, 1)`.")
+
+    def refuse_unused(self) -> None:
+        for name in self.given:
+            check_choice("prior name", name, self.text)
+
+    def _add(
+        self,
+        name: str,
+        dims: Dims,
+        text: str,
+        default: Callable[..., TensorVariable],
+        positive: bool = False,
+    ) -> TensorVariable:
+        model = pm.modelcontext(None)
+        shape = tuple(len(model.coords[dim]) for dim in dims)
+        if name not in self.given:
+            self.text[name] = text
+            return default(name, dims=dims, shape=shape)
+        prior = self._record(name)
+        own_shape = tuple(prior.shape.eval(mode="FAST_COMPILE").tolist())
+        if prior.dtype != "float64" or own_shape != shape[len(shape) - len(own_shape) :]:
+            labels = [list(model.coords[dim]) for dim in dims]
+            raise FormulaError(
+                f"The prior of {name!r} must be continuous, and scalar or of shape {shape} for {labels}."
+            )
+        if positive and np.isfinite(pm.logp(prior, -1e-9).eval(mode="FAST_COMPILE")).any():
+            raise FormulaError(
+                f"{name!r} is positive, so its prior must be: use one like pm.HalfNormal."
+            )
+        size = shape[: len(shape) - prior.owner.op.ndim_supp]
+        return model.register_rv(change_dist_size(prior, size), name, dims=dims)
+
+    def _record(self, name: str) -> TensorVariable:
+        prior = self.given[name]
+        self.text[name] = str_for_dist(prior)
+        constants = [c.data for c in ancestors([prior]) if isinstance(c, Constant)]
+        self.numbers[name] = [c for c in constants if isinstance(c, np.ndarray)]
+        return prior
+
+    def _normal(self, name: str, dims: Dims, text: str, mean: Any, root: np.ndarray, sd: float) -> Any:
+        """mean + root @ N(0, sd^2 I)."""
+
+        def default(name: str, **shape: Any) -> TensorVariable:
+            axes, factor = unimodular(root)
+            unit = _fixed_size(f"{name}_unit", np.repeat(factor, len(root)))
+            contrasts = _fixed_size(f"{name}_contrasts", np.linalg.inv(axes))
+            self.numbers[name] = root @ root.T
+            axes = _fixed_size(f"{name}_axes", axes)
+            return WhitenedNormal(name, mean, contrasts, sd * unit, axes, unit, **shape)
+
+        return self._add(name, dims, text, default)
+
+    def _half_normal(self, name: str, dims: Dims, scale: Any) -> TensorVariable:
+        scales = ", ".join(f"{value:.3g}" for value in np.atleast_1d(scale))
+        text = f"HalfNormal({f'[{scales}]' if np.ndim(scale) else scales})"
+        sigma = _fixed_size(f"{name}_scale", scale)
+        return self._add(
+            name, dims, text, lambda n, **shape: pm.HalfNormal(n, sigma, **shape), positive=True
+        )
+
+    def beta(self, marker: MarkerModel, dim: str) -> TensorVariable:
+        name, root = f"{marker.name}_beta", whitening(marker.x)
+        flat = root @ (marker.x @ root).mean(axis=0) * marker.level
+        text = f"Normal: mean trajectory {marker.level:.3g}, SD {5 * marker.spread:.3g} per orthonormal term"
+        return self._normal(
+            name, (dim,), text, _fixed_size(f"{name}_mean", flat), marker.spread * root, 5
+        )
+
+    def sigma(self, marker: MarkerModel) -> TensorVariable:
+        return self._half_normal(f"{marker.name}_sigma", (), 2.5 * marker.spread)
+
+    def random_sd(self, spec: Specification) -> TensorVariable:
+        spreads = np.concatenate([marker.effect_spreads for marker in spec.markers.values()])
+        return self._half_normal("random_sd", ("effect",), 2.5 * spreads)
+
+    def random_corr_factor(self, spec: Specification) -> TensorVariable:
+        """The Cholesky factor of the correlations: LKJ within each block, and zero between blocks.
+
+        Under LKJ, partial correlations are independent betas (Lewandowski, Kurowicka and Joe, 2009).
+        """
+        width, (rows, columns) = len(spec.blocks), spec.correlated_pairs
+        if not len(rows):
+            return pt.eye(width)
+        eta = 2.0
+        if "random_corr" in self.given:
+            if not isinstance(self.given["random_corr"].owner.op, LKJCorrRV):
+                raise FormulaError("The prior of 'random_corr' must be `pm.LKJCorr.dist(n, eta)`.")
+            eta = float(self.given["random_corr"].owner.inputs[-1].eval(mode="FAST_COMPILE"))
+        self.text["random_corr"] = f"LKJ({eta:g})"
+        later = np.array([(spec.blocks[j + 1 :] == spec.blocks[j]).sum() for j in columns])
+        a = eta + (later - 1) / 2
+        partial = 2 * pm.Beta("random_partial", a, a, dims="effect_pair", shape=len(a)) - 1
+        below = pt.zeros((width, width))[rows, columns].set(partial)
+        is_earlier = (rows[:, None] == np.arange(width))[:, :, None] & (
+            columns[:, None] < np.arange(width)
+        )[:, None]
+        log_remaining = (pt.log1p(-(partial**2))[:, None, None] * is_earlier).sum(0) / 2
+        return (below + np.eye(width)) * pt.exp(log_remaining)
+
+    def alpha(self, event: EventModel, dim: str) -> TensorVariable:
+        root = np.zeros((len(event.terms),) * 2)
+        kinds = [(term.association, term.effect) for term in event.terms]
+        for kind in dict.fromkeys(kinds):
+            same = np.flatnonzero([other == kind for other in kinds])
+            root[np.ix_(same, same)] = whitening(event.term_spreads[:, same])
+        text = "Normal: 0, SD 2.5 per SD of the marker"
+        return self._normal(f"{event.name}_alpha", (dim,), text, np.zeros(len(root)), root, 2.5)
+
+    def gamma(self, event: EventModel, dim: str, alpha: TensorVariable | None) -> TensorVariable:
+        name, w = f"{event.name}_gamma", event.w - event.w.mean(axis=0)
+        root, mean = whitening(w), np.zeros(w.shape[1])
+        if alpha is not None and any(
+            np.ptp(event.design.matrix[:, term.column]) for term in event.terms
+        ):
+            # Beside value(m):x, the effect of x is at m = 0. Centre its prior at a typical m instead.
+            slopes = root @ (w @ root).T @ event.term_levels / len(w)
+            mean = -(_fixed_size(f"{name}_shift", slopes) * alpha).sum(-1)
+        return self._normal(name, (dim,), "Normal: 0, SD 2.5 per orthonormal term", mean, root, 2.5)
+
+    def shape(self, event: EventModel, strata: Dims) -> TensorVariable:
+        def default(name: str, **shape: Any) -> TensorVariable:
+            return pm.LogNormal(name, 0, 1, **shape)
+
+        return self._add(f"{event.name}_shape", strata, "LogNormal(0, 1)", default, positive=True)
+
+    def log_baseline(self, event: EventModel, strata: Dims, coefficients: Dims) -> TensorVariable:
+        name, spells = f"{event.name}_log_baseline", event.spells
+        crude = np.log(spells.happened.sum() / (spells.stop - spells.start).sum())
+        mean = _fixed_size(f"{name}_mean", crude)
+        if not isinstance(event.baseline, Spline) or name in self.given:
+            text = f"Normal({crude:.3g}, 5)"
+            return self._add(
+                name, strata + coefficients, text, lambda n, **s: pm.Normal(n, mean, 5, **s)
+            )
+
+        def gamma(name: str, **shape: Any) -> TensorVariable:
+            return pm.Gamma(name, 5, 0.5, **shape)
+
+        smoothing = self._add(f"{event.name}_smoothing", strata, "Gamma(5, 0.5)", gamma, positive=True)
+        self.text[name] = f"Normal: level {crude:.3g} and trend 0, SD 5; second differences by smoothing"
+        return _penalised_spline(event, name, mean, smoothing, strata + coefficients)
+
+
+def _penalised_spline(
+    event: EventModel, name: str, mean: TensorVariable, smoothing: TensorVariable, dims: Dims
+) -> TensorVariable:
+    """Coefficients whose second differences are N(0, 1 / smoothing).
+
+    The sampler's coordinates shrink with the posterior as smoothing grows, which removes the funnel.
+    The information in the data is about the sum, over events, of the squared basis.
+    """
+    size = event.baseline.size
+    differences = np.diff(np.eye(size), 2, axis=0)
+    trend = np.linspace(-1, 1, size)
+    smooth = np.array([np.full(size, 1 / size), trend / (trend @ trend)])
+    contrasts, factor = unimodular(np.vstack([smooth, differences]))
+    is_rough = np.arange(size) >= 2
+    sd = pt.where(is_rough, smoothing[..., None] ** -0.5, 5.0) / factor
+
+    first, bases = event.baseline.basis(event.spells.stop[None, event.spells.happened])
+    at_events = np.zeros((len(first), size))
+    np.put_along_axis(at_events, first[:, None] + np.arange(len(bases)), bases[:, 0].T, axis=1)
+    penalty, axes, information = differences.T @ differences, [], []
+    for stratum in range(len(event.strata)):
+        own = at_events[event.event_strata == stratum]
+        unpenalised = own.T @ own + smooth.T @ smooth / 5**2
+        roughness, directions = eigh(penalty, unpenalised + penalty)
+        directions, stretch = unimodular(directions)
+        axes.append(directions)
+        information.append(np.array([1 - roughness, roughness]).clip(0) / stretch**2)
+    squeeze = slice(None) if len(dims) == 2 else 0
+    from_data, from_penalty = (
+        _fixed_size(f"{name}_{source}", np.array(information)[squeeze, k])
+        for k, source in enumerate(["information", "roughness"])
+    )
+    unit = (from_data + smoothing[..., None] * from_penalty) ** -0.5
+    axes = _fixed_size(f"{name}_axes", np.array(axes)[squeeze])
+    shape = (len(event.strata), size)[-len(dims) :]
+    return WhitenedNormal(name, mean * np.ones(size), contrasts, sd, axes, unit, dims=dims, shape=shape)

@@ -1,0 +1,163 @@
+"""Users' tables, brought to one form and checked column by column."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from pymc_jm.errors import DataError
+
+LOOKS_NUMERIC = r"\s*[<>≤≥=~'$€£(]*\s*[-+\u2212]?\s*[.,]?\d[\d.,\s'_]*([eE][-+]?\d+)?[%)]?\s*"
+LOOKS_LIKE_A_DATE = r"\s*\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
+
+
+def _few(values: Iterable[Any]) -> str:
+    distinct = pd.unique(pd.Series(list(values), dtype=object)).tolist()
+    return ", ".join(map(repr, distinct[:5])) + (", ..." if len(distinct) > 5 else "")
+
+
+def _is_text(column: pd.Series) -> bool:
+    return types.is_object_dtype(column) or types.is_string_dtype(column.dtype)
+
+
+def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
+    """A pandas copy with a plain index, blank text as missing, and no wholly empty rows."""
+    if type(table).__module__.startswith("polars") and hasattr(table, "iter_columns"):
+        table = pd.DataFrame({column.name: _from_polars(column) for column in table.iter_columns()})
+    if not isinstance(table, pd.DataFrame):
+        raise DataError(f"`{name}` must be a pandas or Polars DataFrame, not {type(table).__name__}.")
+    named = [level for level in table.index.names if level is not None and level not in table.columns]
+    frame = (table.reset_index(named) if named else table).reset_index(drop=True).rename(columns=str)
+    if frame.columns.has_duplicates:
+        repeated = _few(frame.columns[frame.columns.duplicated()])
+        raise DataError(f"`{name}` has more than one column named {repeated}. Keep one.")
+    if subject not in frame:
+        raise DataError(f"`{name}` has no subject column {subject!r}; it has {list(frame.columns)}.")
+    for column, values in frame.items():
+        if _is_text(values) or isinstance(values.dtype, pd.CategoricalDtype):
+            blanks = [v for v in values.dropna().unique() if isinstance(v, str) and not v.strip()]
+            frame[column] = values.mask(values.isin(blanks))
+    frame = frame[frame.drop(columns=[n for n in named if n != subject]).notna().any(axis=1)]
+    if frame.empty:
+        raise DataError(f"`{name}` has no rows.")
+    return frame.reset_index(drop=True).infer_objects()
+
+
+def _from_polars(column: Any) -> Any:
+    # Only an Enum fixes its levels' order; a Polars Categorical's depends on the order of the rows.
+    if type(column.dtype).__name__ == "Enum":
+        return pd.Categorical(column.to_list(), categories=list(column.dtype.categories))
+    return column.to_numpy()
+
+
+def subject_ids(frame: pd.DataFrame, name: str, subject: str) -> pd.Index:
+    """The id of each row, as text or as numbers."""
+    ids = frame[subject]
+    if ids.isna().any():
+        raise DataError(
+            f"Column {subject!r} of `{name}` is missing in {ids.isna().sum()} rows. Give them their "
+            "subject's id, or remove them."
+        )
+    index = pd.Index(ids.to_numpy(object)).infer_objects()
+    if types.is_float_dtype(index) and (index.to_numpy() % 1 == 0).all():
+        return index.astype("int64")
+    if types.is_numeric_dtype(index):
+        return index
+    if types.infer_dtype(index) != "string":
+        raise DataError(f"Column {subject!r} of `{name}` must hold only text or only numbers.")
+    _refuse_lookalikes(ids.astype(str), f"Column {subject!r} of `{name}`")
+    return index
+
+
+def _refuse_lookalikes(labels: pd.Series, where: str) -> None:
+    distinct = pd.Series(labels.dropna().unique(), dtype=object)
+    plain = distinct.astype(str).str.normalize("NFKC").str.casefold().str.split().str.join(" ")
+    if (alike := plain.duplicated(keep=False)).any():
+        raise DataError(
+            f"{where} has labels that differ only by case or spaces: "
+            f"{_few(distinct[plain[alike].sort_values().index])}. Spell each in one way."
+        )
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of a user's table, each with the position of its subject among the sorted ids."""
+
+    name: str
+    frame: pd.DataFrame
+    subject: np.ndarray
+    ids: pd.Index
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        frame = self.frame.iloc[rows].reset_index(drop=True)
+        return type(self)(self.name, frame, self.subject[rows], self.ids)
+
+    def with_frame(self, frame: pd.DataFrame) -> Self:
+        return type(self)(self.name, frame, self.subject, self.ids)
+
+    def refuse(self, bad: Any, problem: str, remedy: str) -> None:
+        """Raise an error that counts the bad rows and names a few of their subjects, if any."""
+        bad = np.asarray(bad, dtype=bool)
+        if count := np.count_nonzero(bad):
+            rows = f"{count} row{'s' * (count > 1)} of `{self.name}`"
+            who = _few(self.ids[np.unique(self.subject[bad])[:6]].tolist())
+            raise DataError(f"{problem} in {rows} (subjects {who}). {remedy}")
+
+    def require(self, columns: Iterable[str]) -> None:
+        for column in columns:
+            missing = self.frame[column].isna()
+            self.refuse(missing, f"Column {column!r} is missing", "Fill it in, or remove them.")
+
+    def cleaned(self, columns: Iterable[str]) -> Self:
+        """Only those of the columns that the table has, each as floats, booleans or a factor."""
+        kept = {name: self._cleaned(name) for name in dict.fromkeys(columns) if name in self.frame}
+        return self.with_frame(pd.DataFrame(kept, index=self.frame.index))
+
+    def _cleaned(self, name: str) -> pd.Series:
+        column = self.frame[name]
+        kind = types.infer_dtype(column, skipna=True)
+        if kind.startswith(("date", "time", "period")):
+            self._refuse_dates(name, column.notna())
+        if kind == "boolean" and column.notna().all():
+            return column.astype(bool)
+        if kind in ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"):
+            column = column.astype(object).where(column.notna()) if kind == "boolean" else column
+            numbers = column.astype("Float64" if kind == "boolean" else float).astype(float)
+            self.refuse(np.isinf(numbers), f"Column {name!r} is infinite", "Correct or remove them.")
+            return numbers
+        if kind != "categorical":
+            column = column.map(str, na_action="ignore").astype("category")
+            self._refuse_disguised(name, column)
+        _refuse_lookalikes(column, f"Column {name!r} of `{self.name}`")
+        return column.cat.remove_unused_categories()
+
+    def _refuse_dates(self, name: str, bad: Any) -> None:
+        remedy = "Convert it to a number, such as `(date - entry_date).dt.days / 365.25`."
+        self.refuse(bad, f"Column {name!r} holds dates or durations", remedy)
+
+    def _refuse_disguised(self, name: str, column: pd.Series) -> None:
+        labels = column.cat.categories
+        self._refuse_dates(name, column.isin(labels[labels.str.fullmatch(LOOKS_LIKE_A_DATE)]))
+        numeric = labels.str.fullmatch(LOOKS_NUMERIC)
+        if numeric.mean() >= 0.5:
+            unreadable = labels[pd.to_numeric(labels, errors="coerce").isna()]
+            culprits = unreadable if len(unreadable) else labels
+            self.refuse(
+                column.isin(culprits),
+                f"Column {name!r} holds numbers as text, such as {_few(culprits[:6])},",
+                "Make it numeric (see `decimal` and `na_values` of `pandas.read_csv`), or, if it is "
+                'a factor, say so with `.astype("category")`.',
+            )
+
+    def numbers(self, values: Any, what: str) -> np.ndarray:
+        """Finite floats, one per row, from a column or an evaluated expression."""
+        values = pd.Series(values, index=self.frame.index)
+        if not types.is_numeric_dtype(values):
+            self.refuse(values.notna(), f"`{what}` is not numeric ({_few(values[:20])})", "Convert it.")
+        numbers = values.to_numpy(float)
+        remedy = "Correct those values, or change the transformation."
+        self.refuse(~np.isfinite(numbers), f"`{what}` is infinite or undefined", remedy)
+        return numbers

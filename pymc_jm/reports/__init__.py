@@ -1,0 +1,1 @@
+"""Summaries and diagnostics, through ArviZ."""

@@ -22,6 +22,14 @@ RETUNE = 150
 MAX_STORED_EFFECTS = 250_000_000  # values, which take 2 GB
 
 
+class _ReusableTrace(NDArray):
+    """PyMC copies a given trace for each chain. NDArray's shallow copies would share their draws."""
+
+    def __copy__(self) -> NDArray:
+        shapes = {"var_shapes": self.var_shapes, "var_dtypes": self.var_dtypes}
+        return NDArray(model=self.model, vars=self.vars, fn=self.fn, **shapes)
+
+
 class Fitter:
     """Keeps a model's compiled steps and trace between fits."""
 
@@ -65,7 +73,7 @@ class Fitter:
 
         def build() -> NDArray:
             variables = self.model.replace_rvs_by_values([self.model[name] for name in names])
-            return NDArray(model=self.model, vars=variables)
+            return _ReusableTrace(model=self.model, vars=variables)
 
         return self._cached(tuple(names), build)
 

@@ -4,8 +4,12 @@ from pathlib import Path
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
+
+import pymc_jm as jm
+from pymc_jm.density.graphs import point_function
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
@@ -32,3 +36,56 @@ def assert_agree(summary, reference):
         error = np.hypot(summary[f"mcse_{moment}"], reference[f"mcse_{moment}"])
         z = (summary[moment] - reference[moment]) / error
         assert (z.abs() < LIMIT).all(), z
+
+
+def trial(n=30, seed=0):
+    """Small (visits, subjects) tables with a column of each kind."""
+    rng = np.random.default_rng(seed)
+    subjects = pd.DataFrame(
+        {
+            "id": np.arange(1, n + 1),
+            "end": rng.uniform(2, 8, n),
+            "entry": rng.uniform(0, 1.5, n),
+            "status": np.resize(["dead", "alive", "dead", "moved"], n),
+            "arm": np.resize(["a", "a", "b", "b", "b"], n),
+            "age": rng.normal(50, 10, n),
+        }
+    )
+    who = np.repeat(np.arange(n), 4)
+    t = subjects["end"].to_numpy()[who] * np.tile([0, 0.2, 0.5, 0.8], n)
+    level = rng.normal(1, 0.7, n)[who] + rng.normal(0.1, 0.1, n)[who] * t
+    visits = pd.DataFrame(
+        {
+            "id": who + 1,
+            "t": t,
+            "y": level + rng.normal(0, 0.3, 4 * n),
+            "sick": rng.binomial(1, 1 / (1 + np.exp(1 - level))),
+            "count": rng.poisson(np.exp(level)),
+            "dose": rng.integers(0, 3, 4 * n) / 2,
+        }
+    )
+    return visits, subjects
+
+
+MARKER = "y ~ t + arm + (t | id)"
+EVENT = "Surv(end, status == 'dead') ~ age + value(y)"
+
+
+def joint(visits, subjects=None, marker=MARKER, event=EVENT, **options):
+    markers = marker if isinstance(marker, dict) else {"y": marker}
+    events = event if isinstance(event, dict) else {"death": event}
+    return jm.JointModel(markers, events, visits=visits, subjects=subjects, **{"time": "t"} | options)
+
+
+def prior_point(model, **fixed):
+    """A point at which every parameter differs, and the natural values that it stands for."""
+    rng, pymc = np.random.default_rng(0), model.pymc
+    point = {name: x + rng.normal(0, 0.2, x.shape) for name, x in pymc.initial_point().items()} | fixed
+    values = point_function(pymc, pymc.replace_rvs_by_values(pymc.unobserved_RVs))(point)
+    return point, {rv.name: value for rv, value in zip(pymc.unobserved_RVs, values, strict=True)}
+
+
+def log_density(model, point, name=None):
+    """All of the model's, or the terms of one factor."""
+    pymc = model.pymc
+    return point_function(pymc, pymc.logp([pymc[name]], sum=False) if name else [pymc.logp()])(point)[0]

@@ -70,7 +70,7 @@ def statistics(point, data):
     return np.r_[firsts, np.abs(firsts), np.log((b**2).sum(0)), np.abs(frailty).mean(), fit]
 
 
-def drift_and_movement(step, replicates):
+def drift_and_movement(step, replicates, moves):
     """The largest z-score of a statistic's mean change, and the share of replicates that moved."""
     model, rng = tiny_model(), np.random.default_rng(1)
     changes = []
@@ -78,7 +78,7 @@ def drift_and_movement(step, replicates):
         point, data = simulate(rng)
         pm.set_data(data, model=model)
         before = statistics(point, data)
-        for _ in range(3):
+        for _ in range(moves):
             point, _ = step.step(point)
         changes.append(statistics(point, data) - before)
     changes = np.array(changes)
@@ -128,7 +128,8 @@ CASES = {
     "effects": (jm.RandomEffectsMetropolis, EFFECTS, {}, True),
     "joint": (lambda *args, **options: jm.steps(*args, **options)[0], EFFECTS, {"sweeps": 1}, True),
 }
-COMPILED = {"joint", "effects", "alpha-carried", "chol-gradient"}  # too slow in Python mode
+# These are too slow in Python mode. A gradient's errors also take more moves to add up.
+COMPILED = {"joint", "effects", "alpha-carried"} | {c for c in CASES if "gradient" in c or "gibbs" in c}
 
 
 def frozen_step(case):
@@ -147,13 +148,13 @@ def frozen_step(case):
 @pytest.mark.parametrize("case", CASES)
 def test_invariant_only_with_every_term(case, monkeypatch):
     step = frozen_step(case)
-    replicates = 3000 if case in COMPILED else 1000
-    drift, movement = drift_and_movement(step, replicates)
+    size = (3000, 6) if case in COMPILED else (1000, 3)
+    drift, movement = drift_and_movement(step, *size)
     assert drift < LIMIT
     assert movement > 0.3
 
     monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
-    assert drift_and_movement(step, replicates)[0] > LIMIT
+    assert drift_and_movement(step, *size)[0] > LIMIT
     if CASES[case][3]:
         monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_proposal))
-        assert drift_and_movement(step, replicates)[0] > LIMIT
+        assert drift_and_movement(step, *size)[0] > LIMIT

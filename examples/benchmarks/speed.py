@@ -16,12 +16,14 @@ from workloads import Workload, available_workloads
 
 import pymc_jm as jm
 
-type Run = Callable[[int], xr.DataTree]
+type Run = tuple[
+    Callable[[int], xr.DataTree], Callable[[xr.DataTree], pd.DataFrame]
+]  # sample, summarise
 
 SAMPLING = {"draws": 2000, "chains": 2, "cores": 1}
 QUIETLY = SAMPLING | {"quiet": True, "compute_convergence_checks": False}
 # The least ratio to nutpie's bulk ESS per second: on each workload, and in geometric mean.
-TARGETS = {"steps": (3, 8), "explicit": (1, 1)}
+TARGETS = {"fit": (10, 30), "steps": (3, 8), "explicit": (1, 1)}
 
 
 def stored(model: pm.Model) -> list[str]:
@@ -31,17 +33,18 @@ def stored(model: pm.Model) -> list[str]:
 def compile_nutpie(work: Workload) -> Run:
     model = work.plain()
     compiled = nutpie.compile_pymc_model(model, var_names=stored(model))
-    return lambda seed: nutpie.sample(compiled, tune=400, seed=seed, progress_bar=False, **SAMPLING)
+    options = {"tune": 400, "progress_bar": False} | SAMPLING
+    return lambda seed: nutpie.sample(compiled, seed=seed, **options), work.summarise
 
 
-def sample_with(model: pm.Model, step: list) -> Run:
+def sample_with(work: Workload, model: pm.Model, step: list) -> Run:
     options = {"step": step, "model": model, "var_names": stored(model)} | QUIETLY
-    return lambda seed: pm.sample(random_seed=seed, **options)
+    return lambda seed: pm.sample(random_seed=seed, **options), work.summarise
 
 
 def compile_steps(work: Workload) -> Run:
     model = work.plain()
-    return sample_with(model, jm.steps("b", model=model))
+    return sample_with(work, model, jm.steps("b", model=model))
 
 
 def compile_explicit(work: Workload) -> Run:
@@ -53,10 +56,21 @@ def compile_explicit(work: Workload) -> Run:
             jm.AssociationMetropolis(others, carry="b"),
             jm.LogVarianceMetropolis(variances, carry="b", sweeps=None),
         ]
-    return sample_with(model, step)
+    return sample_with(work, model, step)
 
 
-SAMPLERS = {"nutpie": compile_nutpie, "steps": compile_steps, "explicit": compile_explicit}
+def compile_fit(work: Workload) -> Run:
+    model = work.built()
+    model.fit(**QUIETLY | {"draws": 2, "tune": 1})
+    return lambda seed: model.fit(random_seed=seed, **QUIETLY), model.summary
+
+
+SAMPLERS = {
+    "fit": compile_fit,
+    "nutpie": compile_nutpie,
+    "steps": compile_steps,
+    "explicit": compile_explicit,
+}
 
 
 @contextmanager
@@ -81,14 +95,14 @@ def compiling_in_sample() -> Iterator[list[float]]:
 
 def measure(work: Workload, sampler: str, seeds: int) -> Iterator[dict[str, float]]:
     start = time.process_time()
-    run = SAMPLERS[sampler](work)
+    run, summarise = SAMPLERS[sampler](work)
     compiling = time.process_time() - start
     for seed in range(1, seeds + 1):
         with compiling_in_sample() as excluded:
             start = time.process_time()
             idata = run(seed)
             seconds = time.process_time() - start - sum(excluded)
-        summary = work.summarise(idata)
+        summary = summarise(idata)
         counts = sampler == "nutpie" or summary["r_hat"].max() <= 1.01
         yield {
             "bulk": counts * summary["ess_bulk"].min() / seconds,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import arviz as az
 import numpy as np
@@ -27,6 +28,57 @@ BETTER_NON_CENTRED = {"prothro", "boundary", "small"}  # for nutpie; the rest ar
 class Workload:
     plain: Callable[[], pm.Model]  # its random effects are named "b"
     summarise: Callable[[xr.DataTree], pd.DataFrame]
+    built: Callable[..., jm.JointModel]  # the same formulas, with the default priors
+
+
+BILIRUBIN = "log(serBilir) ~ year * female + (year | id)"
+FAILURE = "Surv(years, status != 'alive') ~ female + value(y)"
+SIMULATED = "t", {"y": "y ~ t + x + (t | id)"}, {"event": "Surv(end, dead) ~ x + value(y)"}
+# name: (time, markers, events)
+FORMULAS = {
+    "pbc": ("year", {"y": BILIRUBIN}, {"event": FAILURE}),
+    "aids": (
+        "obstime",
+        {"y": "CD4 ~ obstime + obstime:ddI + (obstime | patient)"},
+        {"event": "Surv(Time, death) ~ ddI + value(y)"},
+    ),
+    "prothro": (
+        "time",
+        {"y": "pro ~ time * treat + (time | id)"},
+        {"event": "Surv(Time, death) ~ treat + value(y)"},
+    ),
+    "pbc_slope": ("year", {"y": BILIRUBIN}, {"event": f"{FAILURE} + slope(y)"}),
+    "pbc_competing": (
+        "year",
+        {"y": "log(serBilir) ~ year + (year | id)"},
+        {c: f"Surv(years, status == '{c}') ~ age + value(y)" for c in ("transplanted", "dead")},
+    ),
+    "pbc_three": (
+        "year",
+        {
+            "y": BILIRUBIN,
+            "prothrombin": "prothrombin ~ year * female + (year | id)",
+            "ascites": jm.Marker("ascites ~ year + female + (1 | id)", family="bernoulli"),
+        },
+        {"event": f"{FAILURE} + value(prothrombin) + value(ascites)"},
+    ),
+}
+
+
+def built_reference(tables: Callable, name: str, **event_options: Any) -> jm.JointModel:
+    visits, subjects = tables(name)
+    for column, level in ("sex", "female"), ("drug", "ddI"):
+        if column in subjects:
+            subjects[level] = subjects[column] == level
+    time, markers, formulas = FORMULAS.get(name, SIMULATED)
+    events = {name: jm.Event(formula, **event_options) for name, formula in formulas.items()}
+    return jm.JointModel(markers, events, visits=visits, subjects=subjects, time=time)
+
+
+def built_weibull(visits: pd.DataFrame, subjects: pd.DataFrame) -> jm.JointModel:
+    markers = {"bili": "log(bili) ~ year * sex + (year | id)"}
+    event = jm.Event("Surv(years, status != 'alive') ~ sex + value(bili)", baseline="weibull")
+    return jm.JointModel(markers, {"failure": event}, visits=visits, subjects=subjects, time="year")
 
 
 def simulated_trial(n: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -51,7 +103,7 @@ def bundled_workloads() -> dict[str, Workload]:
     summarise = partial(az.summary, var_names=example["REPORTED"], round_to="none")
     tables = {"pbc_weibull": jm.datasets.pbc(), "simulated_1000": simulated_trial(1000)}
     return {
-        name: Workload(partial(example["build_model"], *pair), summarise)
+        name: Workload(partial(example["build_model"], *pair), summarise, partial(built_weibull, *pair))
         for name, pair in tables.items()
     }
 
@@ -62,6 +114,7 @@ def reference_workloads() -> dict[str, Workload]:
         name: Workload(
             partial(plain["build"], plain["load"](name), name not in BETTER_NON_CENTRED),
             plain["reported"],
+            partial(built_reference, plain["tables"], name),
         )
         for name in plain["NAMES"]
     }

@@ -65,7 +65,7 @@ class Baseline:
         padded = np.pad(self.knots, self.degree, mode="edge")
         times = times.clip(self.knots[0], self.knots[-1])
         if self.degree == 0:  # a piece includes its right end
-            times = np.broadcast_to(times.mean(axis=0), times.shape)
+            times = np.broadcast_to(np.median(times, axis=0), times.shape)
         sparse = BSpline.design_matrix(times.ravel(), padded, self.degree)
         column, value = (a.reshape(*times.shape, self.degree + 1) for a in (sparse.indices, sparse.data))
         column = np.where(value > 0, column, column[..., :1])

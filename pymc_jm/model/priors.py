@@ -214,12 +214,14 @@ def _penalised_spline(
     first, bases = event.baseline.basis(event.spells.stop[None, event.spells.happened])
     at_events = np.zeros((len(first), size))
     np.put_along_axis(at_events, first[:, None] + np.arange(len(bases)), bases[:, 0].T, axis=1)
-    penalty, axes, information = differences.T @ differences, [], []
+    # A small ramp and a sign rule make the axes unique, so that no row order can change them.
+    ramp = np.linspace(1, 2, size) / 1000
+    penalty, axes, information = differences.T @ differences + np.diag(ramp), [], []
     for stratum in range(len(event.strata)):
         own = at_events[event.event_strata == stratum]
-        unpenalised = own.T @ own + smooth.T @ smooth / 5**2
+        unpenalised = own.T @ own + smooth.T @ smooth / 5**2 + np.eye(size) / 1000
         roughness, directions = eigh(penalty, unpenalised + penalty)
-        directions, stretch = unimodular(directions)
+        directions, stretch = unimodular(directions * np.sign(np.sqrt(ramp) @ directions))
         axes.append(directions)
         information.append(np.array([1 - roughness, roughness]).clip(0) / stretch**2)
     squeeze = slice(None) if len(dims) == 2 else 0

@@ -101,7 +101,7 @@ class Table:
     def refuse(self, bad: Any, problem: str, remedy: str) -> None:
         """Raise an error that counts the bad rows and names a few of their subjects, if any."""
         bad = np.asarray(bad, dtype=bool)
-        if count := np.count_nonzero(bad):
+        if count := int(bad.sum()):
             rows = f"{count} row{'s' * (count > 1)} of `{self.name}`"
             who = _few(self.ids[np.unique(self.subject[bad])[:6]].tolist())
             raise DataError(f"{problem} in {rows} (subjects {who}). {remedy}")

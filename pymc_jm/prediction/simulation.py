@@ -187,7 +187,7 @@ def _visit_table(
         rows.frame[column] = rows.frame[column].where(rows.frame[column].notna(), stand_in)
     flags = rows.frame[[f"{name}/measured" for name in spec.markers]].to_numpy(bool)
     is_followed = time <= cohort.end[rows.subject]
-    flags &= is_followed[:, None]
+    flags = flags & is_followed[:, None]
     # A first visit after the new end of follow-up moves to that end, unmeasured, to keep its covariates.
     is_first[len(cohort.visit_times) :] = False
     kept = np.flatnonzero(flags.any(axis=1) | (bool(varying) & (is_followed | is_first)))

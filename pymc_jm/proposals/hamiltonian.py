@@ -118,7 +118,8 @@ class Hamiltonian(Proposal):
     def start(self, target: Target, state: State) -> None:
         self.root = inverse_curvature_root(target, state)
         self.warp = Warp(state.x, np.zeros_like(state.x))
-        self._angle = StepSize(0.6, self.target_accept, largest=TURN)
+        # One longer leap would only mirror a slightly narrower target, and never mix its tails.
+        self._angle = StepSize(0.6, self.target_accept, largest=math.pi / 2)
         self.step_size = self._angle.size
         self._target, self._turn = target, TURN
         self._visited: list[Array] = []

@@ -97,7 +97,7 @@ def fit_carry(target: Target, x: Array, near: State) -> None:
     # Where the data say almost nothing, the relative change of their curvature is noise.
     size = np.abs(np.einsum("nii->ni", curvature)) + 1e-2 / variance
     slopes, followed = [], []
-    for k in target.linearised:
+    for k in target.linearised.tolist():
         step, (moved, state) = difference_step(partial(shifted, k))
         inverse = unscale
         if not np.array_equal(state.scale, scale):

@@ -47,7 +47,7 @@ class MetropolisStep(BlockedStep):
         self._proposal, self._moves_subjects, self._sweeps = proposal, moves_subjects, sweeps
         self._stat_names = [[f"{label}_{field}" for field in Outcome._fields] for label in labels]
         names = [name for names in self._stat_names for name in names]
-        self.stats_dtypes_shapes = {name: (np.float64, []) for name in names}
+        self.stats_dtypes_shapes: dict[str, tuple] = {name: (np.float64, []) for name in names}
         self.stats_dtypes = [dict.fromkeys(names, np.float64)]
         self.setup_chain(np.random.default_rng(), tune=0, draws=0)
 

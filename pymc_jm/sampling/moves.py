@@ -108,7 +108,7 @@ class SubjectMove:
             ratio.acceptance.sum() / count,
             moved / count,
             kicks.sum() / count,
-            np.count_nonzero(ratio.is_nonfinite),
+            ratio.is_nonfinite.sum(),
         )
 
 

@@ -54,4 +54,4 @@ def disperse(target: Target, mode: State, rng: np.random.Generator) -> State:
     """A point about two SDs from the mode in every direction, so that R-hat can see a failure."""
     noise = 2 * rng.standard_normal(len(mode.x))
     step = inverse_curvature_root(target, mode) @ noise
-    return _shortened(target, mode, step, fall=noise @ noise + 4)
+    return _shortened(target, mode, step, fall=float(noise @ noise) + 4)

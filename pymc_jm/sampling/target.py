@@ -170,7 +170,7 @@ class Target:
             density, jacobian, *outputs = self._function(x, self.rest)
             return State(x, None, float(density), float(jacobian), *outputs)
         density, jacobian, *outputs = self._function(x, u, self.rest, *self._context)
-        return State(x, u, float(density), float(jacobian), *outputs[:6], outputs[6:])
+        return State._make([x, u, float(density), float(jacobian), *outputs[:6], outputs[6:]])
 
     def read(self, point: Point) -> State:
         """The state at PyMC's point, whose other variables hold until the next `read`."""

@@ -1,0 +1,126 @@
+"""Formulas, options and priors."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special, stats
+from support import EVENT, joint, log_density, prior_point, trial
+
+import pymc_jm as jm
+
+V, S = trial()
+SURV = "Surv(end, status == 'dead')"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"marker": "y ~ t"}, "no random effects"),
+        ({"marker": "y ~ t + (t | id"}, "Unbalanced"),
+        ({"marker": "t + (t | id)"}, "needs one `~`"),
+        ({"marker": "y ~ t + (1 | id) + (1 | arm)"}, "Only one grouping"),
+        ({"marker": "y ~ lg(t) + (1 | id)"}, "Cannot evaluate"),
+        ({"marker": "y ~ I(t - t.mean()) + (1 | id)"}, "depends on the other rows"),
+        ({"marker": "y ~ cr(t, df=3) + (1 | id)"}, r"ns\(t, df=3\)"),
+        ({"marker": "y ~ t + (1 | id) + (t | id)"}, "collinear"),
+        ({"marker": jm.Marker("y ~ t + (1 | id)", "normal")}, "Unknown family 'normal'.*gaussian"),
+        ({"marker": "y ~ t + (1 | id)", "event": f"{SURV} ~ slope(y)"}, "collinear with .*baseline"),
+        ({"event": "end ~ value(y)"}, "must start with Surv"),
+        ({"event": f"{SURV} ~ value(bili)"}, r"Unknown marker .*'bili'.*\['y'\]"),
+        ({"event": f"{SURV} ~ value(y, window=1)"}, "Unknown option"),
+        ({"event": f"{SURV} ~ value(y, lag=-1)"}, "positive number"),
+        ({"event": f"{SURV} ~ I(value(y)**2)"}, "transforms or multiplies"),
+        ({"event": f"{SURV} ~ value(y):slope(y)"}, "transforms or multiplies"),
+        ({"event": f"{SURV} ~ value(y):strata(arm)"}, "add strata"),
+        ({"event": f"{SURV} ~ arm + strata(arm)"}, "collinear"),
+        ({"event": {"y": EVENT}}, "both a marker and an event"),
+        ({"event": jm.Event(EVENT, baseline="cox")}, "Unknown baseline"),
+        ({"event": jm.Event(EVENT, knots=10**9)}, "`knots` must be"),
+        ({"event": jm.Event(EVENT, knots=[3, 2])}, "`knots` must be"),
+        ({"event": jm.Event(EVENT, baseline="weibull", knots=3)}, "Only the spline"),
+        ({"event": jm.Event(EVENT, nodes=10**6)}, "`nodes` must be"),
+        ({"event": jm.Event(EVENT, centre={"agee": 1})}, "Unknown term"),
+        ({"after_follow_up": "keep"}, "Unknown `after_follow_up`"),
+        ({"priors": {"alpha": pm.Normal.dist()}}, "Unknown prior name 'alpha'.*death_alpha"),
+        ({"priors": {"death_alpha": stats.norm()}}, "must be like"),
+        ({"priors": {"y_beta": pm.Normal.dist([0, 0])}}, r"shape \(3,\)"),
+        ({"priors": {"y_sigma": pm.Normal.dist()}}, "is positive"),
+        ({"priors": {"random_corr": pm.Normal.dist()}}, "LKJCorr"),
+    ],
+)
+def test_refused(options, message):
+    with pytest.raises(jm.FormulaError, match=message):
+        joint(V, S, **options)
+
+
+@pytest.mark.parametrize(
+    ("terms", "gamma", "alpha"),
+    [
+        ("1", (), ()),
+        ("0 + arm + C(dose > 0)", ("arm[T.b]", "C(dose > 0)[T.True]"), ()),
+        (
+            "shared(y) + area( y, window = 2.0 )",
+            (),
+            ("shared(y)[Intercept]", "shared(y)[t]", "area(y, window=2)"),
+        ),
+        ("value(y):arm", (), ("value(y):arm[a]", "value(y):arm[b]")),
+    ],
+)
+def test_labels(terms, gamma, alpha):
+    coords = joint(V, S, "y ~ t + I(t^2) + (t | id)", f"{SURV} ~ {terms}").pymc.coords
+    assert (coords.get("death_term", ()), coords.get("death_association", ())) == (gamma, alpha)
+
+
+def test_formulas_do_not_see_the_callers_variables():
+    weight = np.ones(len(V))  # noqa: F841
+    with pytest.raises(jm.FormulaError, match="'weight'"):
+        joint(V, S, "y ~ t + weight + (1 | id)")
+
+
+def test_every_prior_can_be_replaced():
+    shared = pm.Normal.dist(0.5, 2)
+    priors = {
+        "y_beta": pm.MvNormal.dist(np.zeros(3), np.eye(3) + 1),
+        "y_sigma": pm.Exponential.dist(2),
+        "random_sd": pm.HalfNormal.dist([1, 3]),
+        "random_corr": pm.LKJCorr.dist(n=2, eta=4),
+        "death_gamma": shared,
+        "death_alpha": shared,
+        "death_smoothing": pm.Gamma.dist(1, 1),
+    }
+    model = joint(V, S, priors=priors)
+    point, v = prior_point(model)
+    expected = {
+        "y_beta": stats.multivariate_normal(cov=np.eye(3) + 1).logpdf(v["y_beta"]),
+        "y_sigma": stats.expon(scale=0.5).logpdf(v["y_sigma"]) + np.log(v["y_sigma"]),
+        "random_sd": stats.halfnorm(scale=[1, 3]).logpdf(v["random_sd"]) + np.log(v["random_sd"]),
+        "random_partial": stats.beta(5, 5).logpdf(v["random_partial"])
+        + np.log(special.beta(5, 5) / special.beta(4, 4)),
+        "death_gamma": stats.norm(0.5, 2).logpdf(v["death_gamma"]),
+        "death_alpha": stats.norm(0.5, 2).logpdf(v["death_alpha"]),
+        "death_smoothing": stats.expon.logpdf(v["death_smoothing"]) + np.log(v["death_smoothing"]),
+    }
+    for name, terms in expected.items():
+        np.testing.assert_allclose(log_density(model, point, name), terms)
+    assert "death_alpha ~ Normal(0.5, 2)" in repr(model)
+
+
+@pytest.mark.parametrize("baseline", ["spline", "piecewise", "weibull", "exponential"])
+def test_default_model_is_the_same_in_any_units(baseline):
+    """Days for years, mg for g, and a calendar year change the density by a constant only."""
+    marker = "y ~ t * age + (t | id)"
+    event = jm.Event(f"{SURV} ~ age * value(y) + slope(y)", baseline=baseline)
+    usual = joint(V, S, marker, event)
+    subjects = S.assign(end=S["end"] * 365, age=S["age"] + 1950)
+    other = joint(V.assign(t=V["t"] * 365, y=1000 * V["y"] + 77), subjects, marker, event)
+    gaps = []
+    for point in usual.pymc.initial_point(), prior_point(usual)[0]:
+        shifts = {
+            "y_sigma_log__": np.log(1000),
+            "random_sd_log__": np.log([1000, 1000 / 365]),
+            "death_log_baseline": -np.log(365),
+        }
+        converted = {name: value + shifts.get(name, 0) for name, value in point.items()}
+        converted["b"] = point["b"] * [1000, 1000 / 365]
+        gaps.append(log_density(usual, point) - log_density(other, converted))
+    assert gaps[0] == pytest.approx(gaps[1], abs=1e-6)

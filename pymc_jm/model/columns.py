@@ -52,7 +52,8 @@ def factorise(
 
     Any number of straight-line markers and covariates then cost the hazard only two bases, 1 and t.
     """
-    bases, table, multipliers = [np.ones((nodes, len(subject)))], [], []
+    bases, multipliers = [np.ones((nodes, len(subject)))], []
+    table: list[tuple] = []
     for values, *indices in columns:
         if not values.any() and table:
             continue
@@ -74,7 +75,7 @@ class Compressed(NamedTuple):
     design: np.ndarray  # (rank, subjects, columns)
     y: np.ndarray  # (rank, subjects)
     residual: np.ndarray
-    count: np.ndarray
+    visits: np.ndarray
 
 
 def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: int) -> Compressed:

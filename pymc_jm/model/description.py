@@ -96,8 +96,8 @@ def check_result(description: str, idata: xr.DataTree) -> None:
     if stored is None and "constant_data" in idata and KEY in idata["constant_data"].coords:
         stored = idata["constant_data"][KEY].item()
     try:
-        theirs = json.loads(stored)
-    except (TypeError, ValueError):
+        theirs = json.loads(str(stored))
+    except ValueError:
         raise ResultError(
             "The result holds no description of its model. Use `fit()`, or `pm.sample` on `model.pymc`."
         ) from None

@@ -137,7 +137,8 @@ def refuse_collinear(matrix: np.ndarray, labels: Sequence[str], where: str) -> N
         k = dependent[0]
         weights = np.linalg.solve(triangle[:k, :k], triangle[:k, k])
         others = [label for label, weight in zip(labels, weights, strict=False) if abs(weight) > 1e-6]
+        fault = f"collinear with {others}" if others else "always zero"
         raise FormulaError(
-            f"In {where}, {labels[k]!r} is {f'collinear with {others}' if others else 'always zero'}, so "
+            f"In {where}, {labels[k]!r} is {fault}, so "
             "its effect cannot be estimated. Remove a term. For a natural spline, use `ns(t, df=3)`."
         )

@@ -117,7 +117,8 @@ class EventModel:
 
     def _sort_columns(self) -> tuple[list[int], list[Term]]:
         """Tell the design's covariates from its associations."""
-        covariates, terms, associations = [], [], self.formula.associations
+        covariates: list[int] = []
+        terms, associations = [], self.formula.associations
         for term, columns in self.design.spec.term_indices.items():
             factors = [factor.expr for factor in term.factors]
             found = [associations[factor] for factor in factors if factor in associations]
@@ -126,8 +127,8 @@ class EventModel:
             ]
             if nested or len(found) > 1:
                 raise FormulaError(
-                    f"In {self.name!r}, the term {str(term).replace('`', '')!r} transforms or multiplies "
-                    "associations. An association can stand alone or interact with covariates."
+                    f"In {self.name!r}, the term {str(term).replace('`', '')!r} transforms or "
+                    "multiplies associations. An association can stand alone or interact with covariates."
                 )
             if not found:
                 covariates += columns if factors != ["1"] else []

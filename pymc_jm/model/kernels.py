@@ -11,6 +11,7 @@ from pymc_jm.density.kernel import JIT, Kernel, Variables
 type Array = np.ndarray
 
 NO_EFFECT = -1
+CHUNK = 256
 _TAYLOR = tuple(1 / np.cumprod(np.r_[1.0, 1:13])[::-1])
 
 
@@ -54,9 +55,11 @@ def linear_gradient(
 
 
 @njit(**JIT)
-def _exponentiate(x: Array) -> None:
-    """exp in place, to 1e-13, saturating at exp(709). numba's own exp is not vectorised."""
-    bits = np.empty(len(x), dtype=np.int64)
+def _exponentiate(x: Array, bits: Array, powers: Array) -> None:
+    """exp in place, to 1e-13, saturating at exp(709). numba's own exp is not vectorised.
+
+    `powers` is the scratch array `bits`, viewed as floats.
+    """
     for i in range(len(x)):
         value = -700.0 if x[i] < -700 else 709.0 if x[i] > 709 else x[i]
         twos = np.floor(value / np.log(2) + 0.5)
@@ -64,7 +67,6 @@ def _exponentiate(x: Array) -> None:
         for coefficient in _TAYLOR:
             series = series * remainder + coefficient
         x[i], bits[i] = series, (np.int64(twos) + 1023) << 52
-    powers = bits.view(np.float64)
     for i in range(len(x)):
         x[i] *= powers[i]
 
@@ -73,47 +75,57 @@ def _exponentiate(x: Array) -> None:
 def hazard(
     trend: Array, baseline: Array, bases: Array, first: Array, weights: Array, happened: Array
 ) -> tuple[Array, Array]:
-    """Each panel's log-likelihood, and its derivative with respect to the log hazard at each node.
+    """Each panel's log-likelihood, and its derivatives with respect to the bases' coefficients.
 
     The log hazard is the sum of `bases` (basis, node, panel), weighted first by the rows of `trend`
     and then by the baseline's coefficients from `first` on. A panel's last node is its end.
     """
     count, nodes, panels = bases.shape
-    slopes, coefficient = np.zeros((nodes, panels)), np.empty(panels)
+    coefficients = np.empty((count, panels))
     for r in range(count):
         for i in range(panels):
-            coefficient[i] = trend[r, i] if r < len(trend) else baseline[first[i] + r - len(trend)]
+            coefficients[r, i] = (
+                trend[r, i] if r < len(trend) else baseline[np.uint64(first[i] + r - len(trend))]
+            )
+    log_likelihood, slopes = np.zeros(panels), np.zeros((count, panels))
+    scratch, bits = np.empty(CHUNK), np.empty(CHUNK, dtype=np.int64)
+    powers = bits.view(np.float64)
+    # Both passes over a chunk's bases find them in the cache. Unsigned indices need no wrap-around.
+    for start in range(0, panels, CHUNK):
+        at, size = np.uint64(start), np.uint64(min(CHUNK, panels - start))
+        rate = scratch[:size]
         for k in range(nodes):
-            for i in range(panels):
-                slopes[k, i] += coefficient[i] * bases[r, k, i]
-    log_likelihood = np.empty(panels)
-    for i in range(panels):
-        log_likelihood[i], slopes[-1, i] = happened[i] * slopes[-1, i], happened[i]
-    for k in range(nodes - 1):
-        _exponentiate(slopes[k])
-        for i in range(panels):
-            slopes[k, i] *= -weights[k, i]
-            log_likelihood[i] += slopes[k, i]
+            rate[:] = 0
+            for r in range(count):
+                for i in range(size):
+                    rate[i] += coefficients[r, at + i] * bases[r, k, at + i]
+            if k < nodes - 1:
+                _exponentiate(rate, bits, powers)
+                for i in range(size):
+                    rate[i] *= -weights[k, at + i]
+                    log_likelihood[at + i] += rate[i]
+            else:
+                for i in range(size):
+                    log_likelihood[at + i] += happened[at + i] * rate[i]
+                    rate[i] = happened[at + i]
+            for r in range(count):
+                for i in range(size):
+                    slopes[r, at + i] += rate[i] * bases[r, k, at + i]
     return log_likelihood, slopes
 
 
 @njit(**JIT)
 def hazard_gradient(
-    bar: Array, trend: Array, baseline: Array, bases: Array, first: Array, slopes: Array
+    bar: Array, trend: Array, baseline: Array, first: Array, slopes: Array
 ) -> tuple[Array, Array]:
-    count, nodes, panels = bases.shape
-    totals, baseline_bar = np.zeros((count, panels)), np.zeros(len(baseline))
-    for r in range(count):
-        total = totals[r]
-        for k in range(nodes):
-            for i in range(panels):
-                total[i] += slopes[k, i] * bases[r, k, i]
-        for i in range(panels):
-            total[i] *= bar[i]
-    for i in range(panels):
-        for r in range(len(trend), count):
-            baseline_bar[np.uint64(first[i] + r - len(trend))] += totals[r, i]
-    return totals[: len(trend)], baseline_bar
+    trend_bar, baseline_bar = np.empty(trend.shape), np.zeros(len(baseline))
+    for r in range(len(trend)):
+        for i in range(len(first)):
+            trend_bar[r, i] = bar[i] * slopes[r, i]
+    for i in range(len(first)):
+        for r in range(len(trend), len(slopes)):
+            baseline_bar[np.uint64(first[i] + r - len(trend))] += bar[i] * slopes[r, i]
+    return trend_bar, baseline_bar
 
 
 class LinearGradient(Kernel):
@@ -141,4 +153,4 @@ class Hazard(Kernel):
     differentiable = 2, 1
 
     def gradients(self, bars: Variables, inputs: Variables, outputs: Variables) -> Variables:
-        return HazardGradient()(*bars, *inputs[:4], outputs[1])
+        return HazardGradient()(*bars, *inputs[:2], inputs[3], outputs[1])

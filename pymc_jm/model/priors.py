@@ -75,7 +75,7 @@ class Priors:
         if prior.dtype != "float64" or own_shape != shape[len(shape) - len(own_shape) :]:
             labels = [list(model.coords[dim]) for dim in dims]
             raise FormulaError(
-                f"The prior of {name!r} must be continuous, and scalar or of shape {shape} for {labels}."
+                f"The prior of {name!r} must be continuous: scalar, or shape {shape} for {labels}."
             )
         if positive and np.isfinite(pm.logp(prior, -1e-9).eval(mode="FAST_COMPILE")).any():
             raise FormulaError(

@@ -124,7 +124,8 @@ def read_cohort(
         spells[name] = read_spells(name, event, rows)
     end = end_of_follow_up(spells, subjects)
     subjects = subjects.with_frame(subjects.frame[[c for c in subjects.frame if c in covariates]])
-    varying = [time, *responses, *(c for c in covariates if c in visits.frame and c not in subjects.frame)]
+    varying = [time, *responses]
+    varying += [c for c in covariates if c in visits.frame and c not in subjects.frame]
     visits = visits.with_frame(visits.frame[list(dict.fromkeys(varying))])
     kept, late = _timed_visits(visits, time, responses, end, drop_late)
     return Cohort(subjects, kept, time, end), spells, late

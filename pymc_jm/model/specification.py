@@ -27,9 +27,10 @@ def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
 
 def _subject_column(formulas: Mapping[str, MarkerFormula], subject: str | None) -> str:
     groups = {term.group for formula in formulas.values() for term in formula.random}
-    if len(groups | {subject or min(groups)}) > 1:
+    groups |= {subject} if subject else set()
+    if len(groups) > 1:
         raise FormulaError(
-            f"Random effects are grouped by {sorted(groups)}{f', and `subject` is {subject!r}' if subject else ''}. "
+            f"The random effects and `subject` name the groupings {sorted(groups)}. "
             "Only one grouping, the subject, is supported: use the others as covariates or strata."
         )
     return groups.pop()

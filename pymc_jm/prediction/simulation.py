@@ -154,7 +154,7 @@ def _schedule(
     else:
         subject = np.repeat(everyone, len(visit_times))
         time = entry[subject] + np.tile(visit_times, len(end))
-        own = dict.fromkeys(spec.markers, False)
+        own = dict.fromkeys(spec.markers, np.zeros(len(visits.subject), dtype=bool))
     frames = [
         visits.frame.assign(**{f"{name}/measured": flags for name, flags in own.items()}),
         pd.DataFrame({cohort.time: time} | {f"{name}/measured": True for name in spec.markers}),
@@ -173,11 +173,12 @@ def _visit_table(
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     responses = {column for marker in spec.markers.values() for column in marker.response_columns}
-    used = [c for m in [*spec.markers.values(), *spec.events.values()] for c in m.formula.predictors]
+    used = [c for marker in spec.markers.values() for c in marker.formula.predictors]
+    used += [c for event in spec.events.values() for c in event.cohort_columns]
     if fed_back := responses.intersection(used).intersection(cohort.visits.frame):
         raise FormulaError(
-            f"{sorted(fed_back)} is both a marker and a covariate, so its simulated values would have to "
-            "feed back into the model. Use value(marker) in the hazard, or copy the column."
+            f"{sorted(fed_back)} is both a marker and a covariate, so its simulated values would have "
+            "to feed back into the model. Use value(marker) in the hazard, or copy the column."
         )
     varying = [c for c in cohort.visits.frame if c not in responses and c != cohort.time]
     time = rows.frame[cohort.time].to_numpy()

@@ -186,7 +186,7 @@ class Hamiltonian(Proposal):
         self.warp = Warp(centre, np.clip(np.nan_to_num(skew), -2 / 3, 2 / 3))
 
     def _learn_turn(self) -> None:
-        if worst_autocorrelation(self._visited[len(self._visited) // 4 :]) > 0.45:
+        if worst_autocorrelation(self._visited[len(self._visited) // 4 :]) > 0.4:
             self._turn = LONG_TURN
 
     def _secant(self, ends: Array) -> Array:

@@ -21,10 +21,8 @@ def convergence_problem(posterior: xr.Dataset) -> str | None:
     ess = table[["ess_bulk", "ess_tail"]].min(axis=1).fillna(0)
     faults = []
     if r_hat.max() > MAX_RHAT:
-        count = (r_hat > MAX_RHAT).sum()
-        faults += [
-            f"R-hat exceeds {MAX_RHAT} for {count} parameter(s), up to {r_hat.max():.3f} for {r_hat.idxmax()}"
-        ]
+        count, worst = (r_hat > MAX_RHAT).sum(), f"{r_hat.max():.3f} for {r_hat.idxmax()}"
+        faults += [f"R-hat exceeds {MAX_RHAT} for {count} parameter(s), up to {worst}"]
     if ess.min() < MIN_ESS:
         faults += [f"{ess.idxmin()} has only {ess.min():.0f} effective draws, of {MIN_ESS} needed"]
     if not faults:

@@ -1,8 +1,10 @@
 """Joint models of repeated measurements and event times, for PyMC."""
 
 from pymc_jm import datasets, proposals
+from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ConvergenceWarning, DataError, FormulaError, ModelError, ResultError
 from pymc_jm.joint_model import JointModel
+from pymc_jm.ml.likelihood import MarginalLikelihood, compute_log_likelihood, fit_ml
 from pymc_jm.model.options import Event, Marker
 from pymc_jm.sampling.methods import (
     AssociationMetropolis,
@@ -19,11 +21,15 @@ __all__ = [
     "FormulaError",
     "JointModel",
     "LogVarianceMetropolis",
+    "MarginalLikelihood",
     "Marker",
     "ModelError",
+    "Quadrature",
     "RandomEffectsMetropolis",
     "ResultError",
+    "compute_log_likelihood",
     "datasets",
+    "fit_ml",
     "proposals",
     "steps",
 ]

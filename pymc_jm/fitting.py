@@ -15,6 +15,7 @@ from pymc.util import get_random_generator
 from threadpoolctl import threadpool_limits
 
 from pymc_jm.errors import ConvergenceWarning, ResultError
+from pymc_jm.extension import Compiled, subject_variables
 from pymc_jm.reports.convergence import convergence_problem
 from pymc_jm.sampling.methods import MetropolisStep, steps
 
@@ -31,29 +32,15 @@ class _ReusableTrace(NDArray):
 
 
 class Fitter:
-    """Keeps a model's compiled steps and trace between fits."""
-
-    def __init__(self, model: pm.Model) -> None:
-        self.model = model
-        self._compiled: dict[Any, Any] = {}
-        self._variables: list[Any] = []
-
-    def _cached(self, key: Any, build: Any) -> Any:
-        # Users may extend the model between fits.
-        if self._variables != (variables := list(self.model.named_vars.values())):
-            self._compiled, self._variables = {}, variables
-        if key not in self._compiled:
-            self._compiled[key] = build()
-        return self._compiled[key]
+    def __init__(self, model: pm.Model, compiled: Compiled) -> None:
+        self.model, self._cached = model, compiled
 
     def _default_steps(self, options: dict[str, Any], is_resuming: bool) -> Sequence[BlockedStep]:
         tuning = {name: options.pop(name) for name in ("target_accept", "sweeps") if name in options}
         compile_kwargs = resolve_backend_compile_kwargs(
             options.get("backend"), options.get("compile_kwargs")
         )
-        effects = [
-            rv for rv in self.model.free_RVs if rv.dtype == "float64" and self._is_per_subject(rv)
-        ]
+        effects = subject_variables(self.model)
         chosen = self._cached(
             repr((tuning, compile_kwargs)),
             lambda: steps(effects, model=self.model, compile_kwargs=compile_kwargs, **tuning),
@@ -62,9 +49,6 @@ class Fitter:
             assert isinstance(step, MetropolisStep)
             step.searches = not is_resuming
         return chosen
-
-    def _is_per_subject(self, variable: Any) -> bool:
-        return tuple(self.model.named_vars_to_dims.get(variable.name, ()))[:1] == ("subject",)
 
     def _trace(self, names: Sequence[str]) -> NDArray:
         """One compiled trace for all chains and fits, where PyMC would compile one for each."""
@@ -112,7 +96,7 @@ class Fitter:
         if resume is not None:
             idata = _extended(resume, idata)
         if checks:
-            names = [rv.name for rv in self.model.free_RVs if not self._is_per_subject(rv)]
+            names = [rv.name for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
             posterior = idata["posterior"].to_dataset()
             if problem := convergence_problem(
                 posterior[[n for n in names if n in posterior] or list(posterior)]

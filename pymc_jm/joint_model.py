@@ -1,16 +1,21 @@
 """The front of the package: a joint model from data frames and formulas."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_jm.density.quadrature import Quadrature
+from pymc_jm.extension import Compiled, subject_variables
 from pymc_jm.fitting import Fitter
+from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
+from pymc_jm.ml.result import MLFit
 from pymc_jm.model.description import KEY, check_result, describe, in_words, stamp
-from pymc_jm.model.graph import build_model
-from pymc_jm.model.options import Event, Marker
+from pymc_jm.model.graph import build_model, likelihood_of
+from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.parameters import checked_values, posterior_draw
@@ -77,7 +82,7 @@ class JointModel:
         self.pymc = build_model(self._spec, self._priors)
         self._description = describe(self._spec, self._priors)
         stamp(self.pymc, self._description)
-        self._fitter = Fitter(self.pymc)
+        self._compiled = Compiled(self.pymc)
 
     def __repr__(self) -> str:
         return in_words(self._spec, self._priors)
@@ -100,9 +105,66 @@ class JointModel:
         """
         if resume is not None:
             check_result(self._description, resume)
-        idata = self._fitter.fit(draws, resume, options)
+        idata = Fitter(self.pymc, self._compiled).fit(draws, resume, options)
         idata["posterior"].attrs[KEY] = self._description
         return idata
+
+    def marginal_likelihood(
+        self, *, likelihood: Sequence[str] = (), priors: Sequence[str] = ()
+    ) -> MarginalLikelihood:
+        """The likelihood with the random effects integrated out, which also has EM's two steps.
+
+        `likelihood` and `priors` name any potentials that you have added to `pymc`.
+        """
+
+        def build() -> MarginalLikelihood:
+            own = likelihood_of(self._spec, self.pymc)
+            own["likelihood"] += likelihood
+            return MarginalLikelihood(
+                subject_variables(self.pymc), priors=priors, model=self.pymc, **own
+            )
+
+        return self._compiled(("likelihood", *likelihood, None, *priors), build)
+
+    def fit_ml(
+        self,
+        method: str = "direct",
+        *,
+        likelihood: Sequence[str] = (),
+        priors: Sequence[str] = (),
+        **options: Any,
+    ) -> MLFit:
+        """Maximum likelihood, with the arguments of `MarginalLikelihood.fit`.
+
+        A spline baseline keeps its penalty, with `<event>_smoothing` held at its prior mean or at
+        a value in `fixed`, and counts as its effective degrees of freedom.
+        """
+        fit = self.marginal_likelihood(likelihood=likelihood, priors=priors).fit(method, **options)
+        return replace(
+            fit, estimates=fit.estimates[~fit.estimates.index.str.startswith("random_partial[")]
+        )
+
+    def compute_log_likelihood(
+        self,
+        idata: xr.DataTree,
+        part: str = "joint",
+        *,
+        likelihood: Sequence[str] = (),
+        priors: Sequence[str] = (),
+        quadrature: Quadrature = AUTOMATIC,
+        progressbar: bool = True,
+    ) -> xr.DataTree:
+        """Set the result's `log_likelihood` group to each subject's, for `az.loo` and `az.compare`.
+
+        The random effects are integrated out. `part` is "joint", or "event" for the event times
+        given the markers, which is what differs between association structures.
+        """
+        check_choice("part", part, ["joint", "event"])
+        check_result(self._description, idata)
+        given = [f"{name}_likelihood" for name in self._spec.markers if part == "event"]
+        return self.marginal_likelihood(likelihood=likelihood, priors=priors).compute_log_likelihood(
+            idata, given=given, quadrature=quadrature, progressbar=progressbar
+        )
 
     def summary(self, idata: xr.DataTree, ci_prob: float = 0.95) -> pd.DataFrame:
         """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat."""

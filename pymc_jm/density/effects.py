@@ -46,11 +46,12 @@ class Standardised:
 class RandomEffects:
     """Variables with subjects on their first axis, seen as one (effects, subjects) matrix z.
 
-    Where a variable's prior is normal, its rows of z are standard normal whatever the other
-    parameters are. Otherwise they are the variable's value as PyMC stores it.
+    Where a variable's prior is normal, `standardise` makes its rows of z standard normal whatever
+    the other parameters are. Otherwise they are the variable's value as PyMC stores it.
     """
 
-    def __init__(self, model: pm.Model, variables: Variables, point: Point) -> None:
+    def __init__(self, model: pm.Model, variables: Variables, point: Point, standardise: bool) -> None:
+        self._standardises = standardise
         self.rvs = free_variables(model, variables)
         self.values = [model.rvs_to_values[rv] for rv in self.rvs]
         shapes = [point[value.name].shape for value in self.values]
@@ -75,7 +76,11 @@ class RandomEffects:
         value = plain(model.rvs_to_values[rv])
         draws = z.T if value.ndim == 2 else z[0]
         op = rv.owner.op
-        if isinstance(op, NormalRV | MvNormalRV) and model.rvs_to_transforms[rv] is None:
+        if (
+            self._standardises
+            and isinstance(op, NormalRV | MvNormalRV)
+            and model.rvs_to_transforms[rv] is None
+        ):
             mean, spread = model.replace_rvs_by_values(list(op.dist_params(rv.owner)))
             if not depends_on(mean, self.values) and not depends_on(spread, self.values):
                 if isinstance(op, NormalRV):

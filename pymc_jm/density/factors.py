@@ -23,15 +23,18 @@ class Factor:
     terms: TensorVariable
 
 
+def factors_of(model: pm.Model, sources: Sequence[TensorVariable]) -> list[Factor]:
+    """The log-densities of random variables. Any other graph, such as a potential, is its own."""
+    rvs = [source for source in sources if source in model.basic_RVs]
+    others = [source for source in sources if source not in rvs]
+    graphs = model.logp(rvs, jacobian=False, sum=False) + model.replace_rvs_by_values(others)
+    return [Factor(source, plain(graph)) for source, graph in zip(rvs + others, graphs, strict=True)]
+
+
 def conditional_factors(model: pm.Model, values: Sequence[TensorVariable]) -> list[Factor]:
     """Every prior, likelihood and potential that depends on one of the value variables."""
-    sources = model.free_RVs + model.observed_RVs + model.potentials
-    graphs = model.logp(sources, jacobian=False, sum=False)
-    return [
-        Factor(source, plain(graph))
-        for source, graph in zip(sources, graphs, strict=True)
-        if depends_on(graph, values)
-    ]
+    factors = factors_of(model, model.basic_RVs + model.potentials)
+    return [factor for factor in factors if depends_on(factor.terms, values)]
 
 
 def transform_inputs(model: pm.Model, rv: TensorVariable) -> list[TensorVariable]:

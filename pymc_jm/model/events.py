@@ -128,7 +128,7 @@ class EventModel:
             if nested or len(found) > 1:
                 raise FormulaError(
                     f"In {self.name!r}, the term {str(term).replace('`', '')!r} transforms or "
-                    "multiplies associations. An association can stand alone or interact with covariates."
+                    "multiplies associations. One can stand alone, or interact with covariates."
                 )
             if not found:
                 covariates += columns if factors != ["1"] else []

@@ -129,3 +129,21 @@ def _add_event(
     trend = Linear()(join(event_theta(event, model.named_vars)), b, *linear)
     by_panel, _ = Hazard()(trend, log_baseline.ravel(), *hazard)
     pm.Potential(f"{name}_likelihood", pt.zeros(b.shape[0])[linear[-1]].inc(by_panel), dims="subject")
+
+
+def likelihood_of(spec: Specification, model: pm.Model) -> dict[str, Any]:
+    """What `MarginalLikelihood` must be told about a built model."""
+    penalties = []
+    for name in spec.events:
+        if f"{name}_smoothing" in model.named_vars:
+            roughness = (pt.diff(model[f"{name}_log_baseline"], 2) ** 2).sum(-1)
+            penalties.append(-model[f"{name}_smoothing"] * roughness / 2)
+    return {
+        "likelihood": [f"{name}_likelihood" for name in [*spec.markers, *spec.events]],
+        "penalties": penalties,
+        "subject_index": {
+            f"{name}_likelihood": m.rows.subject
+            for name, m in spec.markers.items()
+            if m.family is not GAUSSIAN
+        },
+    }

@@ -115,7 +115,7 @@ class Priors:
     def beta(self, marker: MarkerModel, dim: str) -> TensorVariable:
         name, root = f"{marker.name}_beta", whitening(marker.x)
         flat = root @ (marker.x @ root).mean(axis=0) * marker.level
-        text = f"Normal: mean trajectory {marker.level:.3g}, SD {5 * marker.spread:.3g} per orthonormal term"
+        text = f"Normal: flat at {marker.level:.3g}, SD {5 * marker.spread:.3g} per orthonormal term"
         return self._normal(
             name, (dim,), text, _fixed_size(f"{name}_mean", flat), marker.spread * root, 5
         )

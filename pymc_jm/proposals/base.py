@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pymc_jm.sampling.target import State, Target
+from pymc_jm.density.target import State, Target
 
 
 class Proposal:

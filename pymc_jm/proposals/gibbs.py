@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
+from pymc_jm.density.differences import slope_exponent
+from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
-from pymc_jm.sampling.differences import slope_exponent
-from pymc_jm.sampling.target import State, Target
 
 POWERS = np.array([-2.0, -1.0, 1.0])  # that turn an SD, a variance or a precision into a precision
 SPREAD = 0.25

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from pymc_jm.density.differences import inverse_curvature_root, slope_exponent
 from pymc_jm.density.kernel import JIT
+from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
 from pymc_jm.proposals.tuning import StepSize, ends_window, worst_autocorrelation
-from pymc_jm.sampling.differences import inverse_curvature_root, slope_exponent
-from pymc_jm.sampling.target import State, Target
 
 type Array = np.ndarray
 

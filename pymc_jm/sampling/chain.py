@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from pymc_jm.density.carry import fit_carry
 from pymc_jm.density.graphs import Point
+from pymc_jm.density.target import State, Target
 from pymc_jm.proposals import Proposal
 from pymc_jm.proposals.tuning import worst_autocorrelation
 from pymc_jm.sampling import startup
-from pymc_jm.sampling.carry import fit_carry
 from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, SubjectMove
-from pymc_jm.sampling.target import State, Target
 
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
 MAX_SWEEPS = 8

@@ -15,12 +15,12 @@ from rich.table import Column
 
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.graphs import Point
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.sampling.chain import Chain
 from pymc_jm.sampling.moves import Outcome
 from pymc_jm.sampling.rule import Ratio
-from pymc_jm.sampling.target import Target
 
 
 class MetropolisStep(BlockedStep):

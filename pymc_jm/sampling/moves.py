@@ -7,10 +7,10 @@ import numpy as np
 from numba import njit
 
 from pymc_jm.density.kernel import JIT
+from pymc_jm.density.target import State, Target
 from pymc_jm.proposals import Proposal
 from pymc_jm.proposals.tuning import StepSize
 from pymc_jm.sampling.rule import Ratio
-from pymc_jm.sampling.target import State, Target
 
 type Array = np.ndarray
 

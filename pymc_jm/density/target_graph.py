@@ -1,4 +1,4 @@
-"""The graph of the density that a step samples, in the step's own coordinates."""
+"""The graph of the density that a step samples, or that is integrated, in chosen coordinates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,15 +10,27 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
 from pytensor.tensor import TensorVariable
 
+from pymc_jm.density.carry_kernels import Carry
 from pymc_jm.density.effects import RandomEffects
 from pymc_jm.density.factors import Factor, conditional_factors, summands, transform_jacobian
-from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, substitute
+from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, substitute
 from pymc_jm.density.loadings import find_scale
+from pymc_jm.density.scales import coordinates
 from pymc_jm.errors import ModelError
-from pymc_jm.sampling.carry_kernels import Carry
-from pymc_jm.sampling.scales import coordinates
 
 MAX_LINEARISED = 200  # a larger variable of another step is left out of the approximation
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A likelihood to use in place of the conditional: it has no Jacobians but the effects' own.
+
+    Its log-density weights each subject, and single factors can be switched off.
+    """
+
+    factors: list[Factor]
+    held: list[TensorVariable]  # the value variables of the rest
+    standardise: bool = True
 
 
 @dataclass
@@ -46,16 +58,18 @@ class TargetGraph:
         *,
         scale: str,
         positive: bool,
+        selection: Selection | None,
     ) -> None:
-        self.effects = effects
+        self.effects, self._selection = effects, selection
         own = [model.rvs_to_values[rv] for rv in rvs]
         moving = own + (effects.values if effects else [])
-        self.factors = conditional_factors(model, moving)
+        self.factors = selection.factors if selection else conditional_factors(model, moving)
         # Another variable's Jacobian counts too when its bounds are among the moving ones.
         jacobians = [
             Factor(rv, terms)
             for rv in model.free_RVs
             if rv not in rvs
+            and (not selection or (effects and rv in effects.rvs))
             and (terms := transform_jacobian(model, rv)) is not None
             and depends_on(terms, moving)
         ]
@@ -63,7 +77,7 @@ class TargetGraph:
         others = [
             v for v in model.value_vars if v not in moving and any(depends_on(g, [v]) for g in graphs)
         ]
-        self.own, self.rest = Layout(own, point), Layout(others, point)
+        self.own, self.rest = Layout(own, point), Layout(selection.held if selection else others, point)
         self.x, self.rest_input = pt.dvector("x"), pt.dvector("rest")
         self.u = pt.dmatrix("u")
         positions = self.own.split(self.x)
@@ -73,7 +87,7 @@ class TargetGraph:
         ]
         self.is_logarithmic = self.own.repeat([c.is_logarithmic for c in scaled])
         self.located = [join(c.located for c in scaled)]
-        scale_jacobian = sum((c.log_jacobian for c in scaled), pt.constant(0.0, dtype="float64"))
+        scale_jacobian = _total([] if selection else [c.log_jacobian for c in scaled])
 
         if effects:
             sums = self._carried_sums(model, effects, jacobians, point)
@@ -95,13 +109,13 @@ class TargetGraph:
     def _carried_sums(
         self, model: pm.Model, effects: RandomEffects, jacobians: list[Factor], point: Point
     ) -> _Sums:
-        def split(factors: list[Factor]) -> list[Factor]:
-            return [Factor(f.source, t) for f in factors for t in summands(f.terms, effects.values)]
-
-        data = split([f for f in self.factors if f.source not in effects.normal_rvs] + jacobians)
+        data = [f for f in self.factors if f.source not in effects.normal_rvs] + jacobians
+        data = [Factor(f.source, t) for f in data for t in summands(f.terms, effects.values)]
+        if self._selection:  # a subject's likelihood includes terms that its effects do not change
+            data = [Factor(f.source, t) for f in data for t in summands(f.terms, model.value_vars)]
         values = {v: part.value for v, part in zip(effects.values, effects.parts, strict=True)}
         terms = merged(substitute([factor.terms for factor in data], values))
-        own = [depends_on(factor.terms, effects.values) for factor in data]
+        own = [bool(self._selection) or depends_on(factor.terms, effects.values) for factor in data]
         self.subject_factors = [factor for factor, keep in zip(data, own, strict=True) if keep]
         subject_terms = [t for t, keep in zip(terms, own, strict=True) if keep]
         scale = find_scale(model, effects, subject_terms, point)
@@ -130,8 +144,9 @@ class TargetGraph:
         prior = -0.5 * (effects.prior_precision[:, None] * effects.z**2).sum(0)
         log_scale = _total([p.log_scale for p in effects.parts if p.log_scale is not None])
         by_subject = pt.concatenate([prior, [0.0]])  # the last place is for terms of nobody
-        for term, owner in zip(subject_terms, owners, strict=True):
-            by_subject = by_subject[owner].inc(term.ravel())
+        weights, included = pt.dvector("weights"), pt.dvector("included")
+        for k, (term, owner) in enumerate(zip(subject_terms, owners, strict=True)):
+            by_subject = by_subject[owner].inc(term.ravel() * (included[k] if self._selection else 1))
         effect_jacobian = pt.zeros_like(prior)
         for jacobian in jacobians:
             if jacobian.source in effects.rvs:
@@ -144,6 +159,10 @@ class TargetGraph:
             scale,
             *effects.values,
         ]
+        if self._selection:
+            self.context += [included, weights]
+            outputs[0] = (weights * by_subject).sum() + weights[-1] * log_det[0]
+            outputs += map(plain, model.replace_rvs_by_values(effects.rvs))
         outputs = substitute(substitute(outputs, values), {effects.z: z})
 
         self.located.append(pt.concatenate([part.z for part in effects.parts]).astype("float64"))

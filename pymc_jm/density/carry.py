@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from pymc_jm.sampling.differences import difference_step
-from pymc_jm.sampling.target import Approximation, State, Target
+from pymc_jm.density.differences import difference_step
+from pymc_jm.density.target import Approximation, State, Target
 
 type Array = np.ndarray
 

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from pymc_jm.sampling.target import State, Target
+from pymc_jm.density.target import State
+
+
+class Differentiable(Protocol):
+    is_logarithmic: np.ndarray
+
+    def evaluate(self, x: np.ndarray, u: Any = None) -> State: ...
 
 
 def difference_step[T](attempt: Callable[[float], tuple[float, T]]) -> tuple[float, T]:
@@ -30,7 +36,7 @@ def slope_exponent(below: Any, middle: Any, above: Any, spacing: Any) -> Any:
     return np.log((above - middle) / (middle - below)) / spacing
 
 
-def inverse_curvature_root(target: Target, state: State) -> np.ndarray:
+def inverse_curvature_root(target: Differentiable, state: State) -> np.ndarray:
     """A matrix R such that R R' is the inverse of the absolute curvature in x at the state."""
 
     def shifted(axis: np.ndarray, step: float) -> tuple[float, State]:

@@ -1,4 +1,4 @@
-"""A step's compiled density, and its link to PyMC's point."""
+"""A compiled density, and its link to PyMC's point."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +13,14 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 
+from pymc_jm.density.carry_kernels import carry, uncarry
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on
+from pymc_jm.density.scales import is_cholesky
 from pymc_jm.density.subjects import find_owners, scattered_points
+from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
-from pymc_jm.sampling.carry_kernels import carry, uncarry
-from pymc_jm.sampling.scales import is_cholesky
-from pymc_jm.sampling.target_graph import TargetGraph
 
 MAX_PARAMETERS = 2000
 MAX_EFFECTS = 50
@@ -73,13 +73,17 @@ class Target:
         scale: str,
         positive: bool = False,
         needs_gradient: bool = True,
+        selection: Selection | None = None,
         compile_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.scale = model, scale
         self.origin = point = model.initial_point(random_seed=0)
-        self.effects = None if carried is None else RandomEffects(model, carried, point)
+        self._is_weighted, standardise = bool(selection), not selection or selection.standardise
+        self.effects = None if carried is None else RandomEffects(model, carried, point, standardise)
         self._refuse_oversized(rvs, point)
-        graph = TargetGraph(model, rvs, self.effects, point, scale=scale, positive=positive)
+        graph = TargetGraph(
+            model, rvs, self.effects, point, scale=scale, positive=positive, selection=selection
+        )
         self.own, self.others, self.factors = graph.own, graph.rest, graph.factors
         self.is_logarithmic = graph.is_logarithmic
         self.has_cholesky = any(map(is_cholesky, rvs))
@@ -89,7 +93,7 @@ class Target:
         self._context: tuple[np.ndarray, ...] = ()
         self._data = [v for v in graph_inputs(graph.outputs) if isinstance(v, SharedVariable)]
         if self.effects:
-            self.linearised, self._subject_factors = graph.linearised, graph.subject_factors
+            self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
             self._probed_data: list[np.ndarray] | None = None
             self.follow_data()
 
@@ -144,9 +148,20 @@ class Target:
         """Find each term's subject around the points, and start from no approximation."""
         assert self.effects
         near = [moved for point in points for moved in scattered_points(self.model, point)]
-        self._owners = find_owners(self.model, self._subject_factors, self.effects.values, near)
+        self.owners = find_owners(self.model, self.subject_factors, self.effects.values, near)
         self.shape = self.effects.width, len(points[0][self.effects.values[0].name])
+        self.weights = np.ones(self.shape[1] + 1)  # of each subject, then of the terms of nobody
+        self._included = np.ones(len(self.owners))
         self.use(self.identity())
+
+    @contextmanager
+    def restricted(self, sources: Sequence[TensorVariable]) -> Iterator[None]:
+        """Leave out all of a selection's factors but those from these sources."""
+        self._included[:] = [factor.source in sources for factor in self.subject_factors]
+        try:
+            yield
+        finally:
+            self._included[:] = 1
 
     def identity(self) -> Approximation:
         """The approximation under which u is z itself."""
@@ -163,19 +178,23 @@ class Target:
 
     def use(self, approximation: Approximation) -> None:
         self.approximation = approximation
-        self._context = (*approximation, *self._owners)
+        self._context = (*approximation, *self.owners)
 
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
         if u is None:
             density, jacobian, *outputs = self._function(x, self.rest)
             return State(x, None, float(density), float(jacobian), *outputs)
-        density, jacobian, *outputs = self._function(x, u, self.rest, *self._context)
+        weighting = (self._included, self.weights) if self._is_weighted else ()
+        density, jacobian, *outputs = self._function(x, u, self.rest, *self._context, *weighting)
         return State._make([x, u, float(density), float(jacobian), *outputs[:6], outputs[6:]])
 
-    def read(self, point: Point) -> State:
-        """The state at PyMC's point, whose other variables hold until the next `read`."""
+    def locate(self, point: Point) -> list[np.ndarray]:
+        """x at PyMC's point, and z and S if effects are carried. Its rest holds from now on."""
         self.rest = self.others.pack(point)
-        x, *carried = self._locate(*(point[value.name] for value in self._located))
+        return self._locate(*(point[value.name] for value in self._located))
+
+    def read(self, point: Point) -> State:
+        x, *carried = self.locate(point)
         if not carried:
             return self.evaluate(x)
         z = np.ascontiguousarray(carried[0])
@@ -185,6 +204,10 @@ class Target:
     def standardised(self, state: State) -> np.ndarray:
         """The z of a state of the present approximation."""
         return self._carry(state.x, state.scale, state.u)[0]
+
+    def log_determinants(self, state: State) -> np.ndarray:
+        """log det dz/du of each subject."""
+        return np.log(np.diagonal(self._carry(state.x, state.scale, state.u)[2])).sum(axis=1)
 
     def _carry(self, x: np.ndarray, scale: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
         anchor, followed, *arrays = self.approximation

@@ -1,0 +1,27 @@
+"""Damped Newton steps, whose curvature comes from differences of the gradient."""
+
+import numpy as np
+
+from pymc_jm.density.differences import Differentiable, inverse_curvature_root
+from pymc_jm.density.target import State
+
+MAX_LOG_STEP = 2.0
+
+
+def shortened(target: Differentiable, state: State, step: np.ndarray, fall: float) -> State:
+    """The longest of step, step / 2, ... that lowers the log-density by less than `fall`."""
+    for halvings in range(30):
+        moved = target.evaluate(state.x + step / 2**halvings, state.u)
+        if moved.log_density > state.log_density - fall and np.isfinite(moved.gradient).all():
+            return moved
+    return state
+
+
+def newton_step(target: Differentiable, state: State) -> tuple[State, np.ndarray, float]:
+    """A higher state if there is one, the inverse curvature's root, and the squared distance in SDs."""
+    root = inverse_curvature_root(target, state)
+    slope = np.nan_to_num(state.gradient) @ root
+    step = root @ slope
+    step /= max(1.0, np.abs(step[target.is_logarithmic]).max(initial=0) / MAX_LOG_STEP)
+    moved = shortened(target, state, step, fall=0.0)
+    return moved, root, 0.0 if moved is state else float(slope @ slope)

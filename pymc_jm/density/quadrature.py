@@ -1,0 +1,95 @@
+"""Rules for integrating over one subject's random effects, as nodes of a standard normal."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import qmc
+
+from pymc_jm.errors import ModelError
+
+KINDS = ("adaptive", "prior", "qmc")
+GRID_SIZES = (3, 4, 5, 7, 10, 15, 25, 40)
+MAX_NODES = 2**13
+MAX_VALUES = 40_000_000  # nodes times subjects: a few arrays of this size are held
+MAX_GRID_EFFECTS = 6
+
+
+class Rule(NamedTuple):
+    kind: str
+    nodes: np.ndarray  # (nodes, effects, 1), or (nodes, effects, subjects) if each has its own
+    log_weights: np.ndarray
+
+    def __str__(self) -> str:
+        return f"{self.kind}, {len(self.nodes)} nodes"
+
+
+@dataclass(frozen=True)
+class Quadrature:
+    """How to integrate the random effects out.
+
+    Parameters
+    ----------
+    kind
+        "adaptive": Gauss-Hermite around each subject's posterior. "prior": Gauss-Hermite on the
+        random effects' distribution. "qmc": quasi-Monte Carlo importance sampling. By default
+        "adaptive" up to six effects, and "qmc" beyond.
+    nodes
+        Per effect, or in all for "qmc". By default the rule is refined until it is accurate.
+    tolerance
+        A rule is accurate if a finer one changes the log-likelihood of n subjects by less than
+        tolerance * sqrt(n), which is how sampling error grows. The default depends on the task.
+    """
+
+    kind: str | None = None
+    nodes: int | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, *KINDS):
+            raise ModelError(f"Unknown quadrature {self.kind!r}; choose from {KINDS}.")
+        if self.nodes is not None and not (isinstance(self.nodes, int) and 2 <= self.nodes <= MAX_NODES):
+            raise ModelError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
+
+    def ladder(self, effects: int, subjects: int) -> list[Rule]:
+        """Rules from coarse to fine. There are two at least, so that the first can be checked."""
+        kind = self.kind or ("adaptive" if effects <= MAX_GRID_EFFECTS else "qmc")
+        if kind == "qmc":
+            first = max(self.nodes or 128, 4 * effects)
+            sizes, power = [first * 4**k for k in range(4)], 1
+        else:
+            finer = [size for size in GRID_SIZES if size > (self.nodes or 0)]
+            sizes, power = [self.nodes, *(finer or [self.nodes + 10])] if self.nodes else finer, effects
+        if sizes[0] ** power > MAX_NODES or (kind != "qmc" and sizes[0] > 200):
+            raise ModelError(f"A grid of {sizes[0]}^{effects} nodes is too large. Use kind='qmc'.")
+        affordable = [s for s in sizes[2:] if s**power <= min(MAX_NODES, MAX_VALUES / subjects)]
+        sizes = sizes[:2] + ([] if self.nodes else affordable)
+        return [sobol(effects, s) if kind == "qmc" else grid(kind, effects, s) for s in sizes]
+
+
+def grid(kind: str, effects: int, size: int) -> Rule:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(size)
+    index = np.array(list(itertools.product(range(size), repeat=effects)))
+    return Rule(kind, nodes[index][..., None], np.log(weights / weights.sum())[index].sum(axis=1))
+
+
+def axes(effects: int) -> Rule:
+    """The cheapest rule that is exact for a normal posterior: two nodes on each axis."""
+    return _balanced("adaptive", np.eye(effects)[None])
+
+
+def sobol(effects: int, size: int) -> Rule:
+    half = 1 << (size - 1).bit_length() - 1
+    return _balanced("qmc", qmc.MultivariateNormalQMC(np.zeros(effects), rng=0).random(half)[None])
+
+
+def monte_carlo(effects: int, subjects: int, size: int, rng: np.random.Generator) -> Rule:
+    return _balanced("Monte Carlo", rng.standard_normal((subjects, size // 2, effects)))
+
+
+def _balanced(kind: str, half: np.ndarray) -> Rule:
+    """(subjects, nodes, effects) draws and their mirror images, with exactly unit covariance."""
+    root = np.linalg.cholesky(half.mT @ half / half.shape[1])
+    nodes = np.linalg.solve(root, half.mT).transpose(2, 1, 0)
+    return Rule(kind, np.concatenate([nodes, -nodes]), np.full(2 * len(nodes), -np.log(2 * len(nodes))))

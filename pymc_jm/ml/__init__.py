@@ -1,0 +1,1 @@
+"""EM, direct maximum likelihood, and the likelihood of each subject."""

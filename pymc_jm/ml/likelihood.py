@@ -1,0 +1,219 @@
+"""The integrated likelihood of any PyMC joint model: maximum likelihood, EM's steps, and LOO."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
+
+from pymc_jm.density.effects import Variables, free_variables
+from pymc_jm.density.factors import factors_of
+from pymc_jm.density.graphs import depends_on
+from pymc_jm.density.integral import Integral
+from pymc_jm.density.quadrature import Quadrature
+from pymc_jm.density.target import Target
+from pymc_jm.density.target_graph import Selection
+from pymc_jm.errors import ConvergenceWarning, ModelError
+from pymc_jm.ml import em, fitting
+from pymc_jm.ml.attribution import attribute
+from pymc_jm.ml.factors import likelihood_factors, named, parameters_of
+from pymc_jm.ml.parameters import Free, Parameters
+from pymc_jm.ml.pointwise import pointwise
+from pymc_jm.ml.problem import Problem
+from pymc_jm.ml.result import MLFit
+
+METHODS = ("direct", "em", "mcem")
+AUTOMATIC = Quadrature()
+
+
+class MarginalLikelihood:
+    """A model's likelihood with each subject's random effects integrated out. It compiles once.
+
+    Observed variables and the random effects' distribution are in it. The priors of all other
+    variables are not.
+
+    Parameters
+    ----------
+    random_effects
+        As for `jm.steps`.
+    likelihood, priors, penalties
+        Every `Potential` must be in one of these. Priors are left out. Penalties are added when
+        maximising, with variables that only they use, such as a smoothing precision, held fixed.
+    subject_index
+        By a factor's name, the subject position of each of its rows. The pointwise log-likelihood
+        needs it for rows that no random effect changes, unless there is exactly one per subject.
+    """
+
+    def __init__(
+        self,
+        random_effects: Variables,
+        *,
+        likelihood: Variables = (),
+        priors: Variables = (),
+        penalties: Variables = (),
+        subject_index: Mapping[str, ArrayLike] | None = None,
+        model: pm.Model | None = None,
+    ) -> None:
+        self.model = model = pm.modelcontext(model)
+        listed = penalties if isinstance(penalties, list | tuple) else [penalties]
+        penalties = [named(model, p, model.potentials)[0] if isinstance(p, str) else p for p in listed]
+        self._effects = free_variables(model, random_effects)
+        self._sources = likelihood_factors(model, likelihood, priors, penalties)
+        if set(parameters_of(model, penalties)) & set(self._effects):
+            raise ModelError("A penalty cannot depend on the random effects. List it in `likelihood`.")
+        read = parameters_of(model, self._sources + self._effects)
+        self._rvs = free_variables(model, [rv for rv in read if rv not in self._effects])
+        self._subject_index = dict(subject_index or {})
+        self._threads = ThreadpoolController()
+
+        self._factors, penalty = (
+            factors_of(model, self._sources + self._effects),
+            factors_of(model, penalties),
+        )
+        self._held = [
+            model.rvs_to_values[rv]
+            for rv in model.free_RVs
+            if rv not in self._rvs + self._effects
+            and any(depends_on(f.terms, [model.rvs_to_values[rv]]) for f in self._factors + penalty)
+        ]
+        self._integral = Integral(self._target(self._effects, Selection(self._factors, self._held)))
+        self._penalty = self._target(None, Selection(penalty, self._held)) if penalty else None
+        self._parameters = Parameters(model, self._integral.target)
+
+    def _target(self, effects: Variables | None, selection: Selection) -> Target:
+        return Target(self.model, self._rvs, effects, scale="unconstrained", selection=selection)
+
+    @cached_property
+    def _complete(self) -> Target:
+        """The complete-data log-likelihood, in which the M-step holds the effects themselves."""
+        return self._target(self._effects, Selection(self._factors, self._held, standardise=False))
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        self._integral.target.follow_data()
+        with self._threads.limit(limits=1), np.errstate(all="ignore"):
+            yield
+
+    def _problem(self, start: Mapping[str, Any], fixed: Mapping[str, Any]) -> Problem:
+        x = self._parameters.locate({k: v for k, v in start.items() if k not in fixed} | dict(fixed))
+        if self._penalty:
+            self._penalty.rest = self._integral.target.rest
+        free = Free(self._parameters, x, self._parameters.overridden(fixed)[1])
+        return Problem(self._integral, self._penalty, free)
+
+    def _em(self, problem: Problem, accelerate: bool) -> em.EM:
+        self._complete.follow_data()
+        self._complete.rest = self._integral.target.rest
+        return em.EM(problem, self._complete, accelerate)
+
+    def fit(
+        self,
+        method: str = "direct",
+        *,
+        start: Mapping[str, ArrayLike] | None = None,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        quadrature: Quadrature = AUTOMATIC,
+        accelerate: bool = True,
+        max_iterations: int = 500,
+        random_seed: int | np.random.Generator | None = None,
+    ) -> MLFit:
+        """Maximise the likelihood. Warns with `ConvergenceWarning` if the fit is not clean.
+
+        Parameters
+        ----------
+        method
+            "direct" (Newton, then BFGS), "em", or "mcem" (Monte Carlo EM).
+        start, fixed
+            Natural values, by a variable's name or by an element's label, such as "alpha[1]".
+        accelerate
+            Whether EM extrapolates.
+        """
+        if method not in METHODS or max_iterations < 1:
+            raise ModelError(f"`method` must be one of {METHODS}, and `max_iterations` positive.")
+        with self._computing():
+            problem = self._problem(start or {}, fixed or {})
+            result = fitting.fit(
+                problem,
+                self._parameters,
+                quadrature,
+                em=None if method == "direct" else self._em(problem, accelerate),
+                rng=np.random.default_rng(random_seed) if method == "mcem" else None,
+                iterations=max_iterations,
+            )
+        if result.problems:
+            warnings.warn(" ".join(result.problems), ConvergenceWarning, stacklevel=3)
+        return result
+
+    def e_step(self, values: Mapping[str, ArrayLike], quadrature: Quadrature = AUTOMATIC) -> em.EStep:
+        """Each subject's posterior at these natural values; others are the model's initial values."""
+        with self._computing():
+            x = self._parameters.locate(values)
+            ladder, rung = quadrature.ladder(*self._integral.target.shape), 0
+            if not quadrature.nodes:
+                self._integral.adapt(x, ladder[0])
+                rung = self._integral.refine(x, ladder, quadrature.tolerance or fitting.TOLERANCE)[0]
+            expectation = em.e_step(self._integral, x, ladder[rung])
+        return replace(expectation, values=self._parameters.overridden(values)[0])
+
+    def m_step(
+        self, expectation: em.EStep, fixed: Mapping[str, ArrayLike] | None = None
+    ) -> dict[str, Any]:
+        """The values that maximise the expected complete-data log-likelihood of an E-step."""
+        with self._computing():
+            problem = self._problem(expectation.values, fixed or {})
+            y = self._em(problem, accelerate=False).m_step(problem.free.start, expectation)
+            values = self._parameters.at(problem.free.x(y))
+        return {rv.name: values[rv.name] for rv in self._parameters.rvs}
+
+    def compute_log_likelihood(
+        self,
+        idata: xr.DataTree,
+        *,
+        given: Variables = (),
+        quadrature: Quadrature = AUTOMATIC,
+        progressbar: bool = True,
+    ) -> xr.DataTree:
+        """Set the result's `log_likelihood` group to each subject's, for `az.loo` and `az.compare`.
+
+        Parameters
+        ----------
+        given
+            Likelihood factors to condition on. Given the markers, what is left is the event part.
+        """
+        target, posterior = self._integral.target, idata["posterior"].to_dataset()
+        arguments = self._integral, self._parameters, posterior, quadrature, progressbar
+        with self._computing():
+            attribute(target, self._subject_index)
+            values = pointwise(*arguments)
+            if conditions := named(self.model, given, self._sources):
+                with target.restricted(conditions + self._effects):
+                    values -= pointwise(*arguments)
+        dim = (self.model.named_vars_to_dims.get(self._effects[0].name) or ["subject"])[0]
+        coords = {"chain": posterior["chain"], "draw": posterior["draw"]}
+        coords[dim] = list(self.model.coords.get(dim) or range(values.shape[-1]))
+        name = "conditional" if conditions else "joint"
+        idata["log_likelihood"] = xr.Dataset({name: (list(coords), values)}, coords)
+        return idata
+
+
+def _split(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the arguments of `MarginalLikelihood` out of the options."""
+    names = "likelihood", "priors", "penalties", "subject_index", "model"
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def fit_ml(random_effects: Variables, **options: Any) -> MLFit:
+    """Maximum likelihood. Takes the arguments of `MarginalLikelihood` and of its `fit`."""
+    return MarginalLikelihood(random_effects, **_split(options)).fit(**options)
+
+
+def compute_log_likelihood(idata: xr.DataTree, random_effects: Variables, **options: Any) -> xr.DataTree:
+    """Per-subject log-likelihood. Takes the arguments of `MarginalLikelihood` and of its method."""
+    return MarginalLikelihood(random_effects, **_split(options)).compute_log_likelihood(idata, **options)

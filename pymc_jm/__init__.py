@@ -6,6 +6,7 @@ from pymc_jm.errors import ConvergenceWarning, DataError, FormulaError, ModelErr
 from pymc_jm.joint_model import JointModel
 from pymc_jm.ml.likelihood import MarginalLikelihood, compute_log_likelihood, fit_ml
 from pymc_jm.model.options import Event, Marker
+from pymc_jm.reports.report import report
 from pymc_jm.sampling.methods import (
     AssociationMetropolis,
     LogVarianceMetropolis,
@@ -31,5 +32,6 @@ __all__ = [
     "datasets",
     "fit_ml",
     "proposals",
+    "report",
     "steps",
 ]

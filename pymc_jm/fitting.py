@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from pymc_jm.errors import ConvergenceWarning, ResultError
 from pymc_jm.extension import Compiled, subject_variables
-from pymc_jm.reports.convergence import convergence_problem
+from pymc_jm.reports.convergence import as_rows, chain_findings, diagnostics
 from pymc_jm.sampling.methods import MetropolisStep, steps
 
 RETUNE = 150
@@ -98,10 +98,9 @@ class Fitter:
         if checks:
             names = [rv.name for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
             posterior = idata["posterior"].to_dataset()
-            if problem := convergence_problem(
-                posterior[[n for n in names if n in posterior] or list(posterior)]
-            ):
-                warnings.warn(problem, ConvergenceWarning, stacklevel=3)
+            rows = as_rows(posterior[[name for name in names if name in posterior] or list(posterior)])
+            if findings := " ".join(map(str, chain_findings(rows, diagnostics(rows)))):
+                warnings.warn(f"The fit has not converged. {findings}", ConvergenceWarning, stacklevel=3)
         return idata
 
     def _resuming(self, idata: xr.DataTree, options: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The front of the package: a joint model from data frames and formulas."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_jm.cross_validation import cross_validate
 from pymc_jm.density.quadrature import Quadrature
-from pymc_jm.extension import Compiled, subject_variables
+from pymc_jm.errors import ModelError
+from pymc_jm.extension import Compiled, refuse_extended, subject_variables
 from pymc_jm.fitting import Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
@@ -18,12 +22,14 @@ from pymc_jm.model.graph import build_model, likelihood_of
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
+from pymc_jm.prediction.assessment import Assessment
 from pymc_jm.prediction.parameters import checked_values, posterior_draw
 from pymc_jm.prediction.simulation import Simulation, simulate
+from pymc_jm.predictions import Predictions
 from pymc_jm.reports.summary import summarise
 
 
-class JointModel:
+class JointModel(Predictions):
     """Markers and event times, linked by shared random effects.
 
     Formulas are evaluated as Python code, so use only ones that you trust.
@@ -83,6 +89,15 @@ class JointModel:
         self._description = describe(self._spec, self._priors)
         stamp(self.pymc, self._description)
         self._compiled = Compiled(self.pymc)
+        self._own_variables = self.pymc.basic_RVs + self.pymc.potentials
+        self._arguments = deepcopy(  # for refitting, whatever later happens to the user's tables
+            {"markers": dict(markers), "events": dict(events), "visits": visits, "subjects": subjects}
+        ) | {
+            "time": time,
+            "priors": priors,
+            "correlate_markers": correlate_markers,
+            "after_follow_up": after_follow_up,
+        }
 
     def __repr__(self) -> str:
         return in_words(self._spec, self._priors)
@@ -195,6 +210,7 @@ class JointModel:
         follow_up
             Censor this long after entry; by default censoring follows the data's.
         """
+        refuse_extended(self.pymc, self._own_variables, "Simulation")
         rng = np.random.default_rng(random_seed)
         if isinstance(parameters, xr.DataTree):
             parameters = posterior_draw(self._posterior(parameters), draw, rng)
@@ -202,6 +218,32 @@ class JointModel:
         design = {"n_subjects": n_subjects, "visit_times": visit_times, "follow_up": follow_up}
         return simulate(self._spec, values, rng, **design)  # type: ignore[arg-type]
 
-    def _posterior(self, idata: xr.DataTree) -> xr.Dataset:
-        check_result(self._description, idata)
-        return idata["posterior"].to_dataset()
+    def cross_validate(
+        self,
+        *,
+        landmark: float,
+        horizon: float,
+        folds: int = 5,
+        executor: Executor | None = None,
+        random_seed: int | None = 0,
+        **fit_options: Any,
+    ) -> Assessment:
+        """Refit without each fold of subjects, and pool the risks predicted for the folds.
+
+        `executor` is any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`.
+        Equal seeds give two models the same folds, for a paired comparison.
+        """
+        if self.pymc.basic_RVs + self.pymc.potentials != self._own_variables:
+            raise ModelError(
+                "Cross-validation rebuilds the model, so it would lose what you added to it."
+            )
+        self._horizons(landmark, horizon)
+        task: dict[str, Any] = {
+            "landmark": landmark,
+            "horizon": horizon,
+            "folds": folds,
+            "fit": fit_options,
+        }
+        return cross_validate(
+            JointModel, self._arguments, self._spec, executor=executor, random_seed=random_seed, **task
+        )

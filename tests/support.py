@@ -89,3 +89,15 @@ def log_density(model, point, name=None):
     """All of the model's, or the terms of one factor."""
     pymc = model.pymc
     return point_function(pymc, pymc.logp([pymc[name]], sum=False) if name else [pymc.logp()])(point)[0]
+
+
+def as_result(model, draws):
+    """One chain of chosen parameter values, as if the model had sampled them."""
+    names, pymc = model._spec.parameter_names, model.pymc
+    posterior = {name: np.array([[draw[name] for draw in draws]], float) for name in names}
+    dims = {name: list(pymc.named_vars_to_dims[name]) for name in names}
+    idata = az.from_dict(
+        {"posterior": posterior}, dims=dims, coords={d: list(c) for d, c in pymc.coords.items()}
+    )
+    idata.posterior.attrs["pymc_jm_model"] = model._description
+    return idata

@@ -37,6 +37,7 @@ def test_posterior_has_the_public_names(idata):
     names = {"y_beta", "y_sigma", "death_gamma", "death_alpha", "random_sd", "random_corr", "b"}
     assert names <= set(idata.posterior)
     assert idata.posterior["b"].sel(subject=60, effect="y: t").shape == (4, 1000)
+    assert jm.report(idata).ok
     assert "death_alpha[value(y)]" in az.summary(idata, var_names="death_alpha").index
 
 

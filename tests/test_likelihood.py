@@ -286,7 +286,7 @@ def test_spline_prior_is_a_penalty_on_second_differences():
 
 def test_kernel_gradients():
     spec = joint(VISITS, SUBJECTS, CURVED)._spec
-    linear, hazard = spec.events["death"].arrays(spec.cohort, spec.events["death"].spells)
+    linear, hazard, _ = spec.events["death"].panels(spec.cohort, spec.events["death"].spells)
 
     def log_likelihood(theta, b, baseline):
         return Hazard()(Linear()(theta, b, *linear), baseline, *hazard)[0] * pt.arange(len(hazard.first))

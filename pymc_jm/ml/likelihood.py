@@ -196,7 +196,7 @@ class MarginalLikelihood:
                 with target.restricted(conditions + self._effects):
                     values -= pointwise(*arguments)
         dim = (self.model.named_vars_to_dims.get(self._effects[0].name) or ["subject"])[0]
-        coords = {"chain": posterior["chain"], "draw": posterior["draw"]}
+        coords: dict[str, Any] = {"chain": posterior["chain"], "draw": posterior["draw"]}
         coords[dim] = list(self.model.coords.get(dim) or range(values.shape[-1]))
         name = "conditional" if conditions else "joint"
         idata["log_likelihood"] = xr.Dataset({name: (list(coords), values)}, coords)

@@ -24,7 +24,7 @@ def association_design(
     if association.kind == "value":
         return marker.design(cohort, subject, time, held_at)
     if association.kind == "slope":
-        step = 1e-5 * np.maximum(time, 1e-3 * cohort.end.max())
+        step = 1e-5 * np.maximum(time, 1e-3 * marker.span)
         before, after = np.maximum(time - step, 0), time + step
         rise = marker.design(cohort, subject, after, held_at) - marker.design(
             cohort, subject, before, held_at
@@ -44,7 +44,7 @@ def _integral(marker: MarkerModel, cohort: Cohort, subject: np.ndarray, time: np
     """The design's integral from 0 to each time, as running sums over each subject's short pieces."""
     wanted = keys(subject, time)
     reach = pd.Series(time).groupby(subject).max()
-    grid = np.linspace(0, cohort.end.max(), 25)
+    grid = np.linspace(0, marker.span, 25)
     breaks = np.r_[wanted, cohort.changes(marker.formula.predictors)]
     owner = reach.index.to_numpy()
     source, start, stop = cut(owner, np.zeros(len(reach)), reach.to_numpy(), breaks, grid)

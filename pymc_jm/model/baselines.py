@@ -65,7 +65,8 @@ class Baseline:
         padded = np.pad(self.knots, self.degree, mode="edge")
         times = times.clip(self.knots[0], self.knots[-1])
         if self.degree == 0:  # a piece includes its right end
-            times = np.broadcast_to(np.median(times, axis=0), times.shape)
+            times = np.broadcast_to(np.nextafter(np.median(times, axis=0), 0), times.shape)
+            times = np.maximum(times, self.knots[0])
         sparse = BSpline.design_matrix(times.ravel(), padded, self.degree)
         column, value = (a.reshape(*times.shape, self.degree + 1) for a in (sparse.indices, sparse.data))
         column = np.where(value > 0, column, column[..., :1])
@@ -76,6 +77,13 @@ class Baseline:
         for k in range(self.degree + 1):
             bases[column[..., k] - first, node, panel] += value[..., k]
         return first.astype(np.int64), bases
+
+    def matrix(self, times: np.ndarray) -> np.ndarray:
+        """Every basis at each time."""
+        first, bases = self.basis(times[None])
+        dense = np.zeros((len(times), self.size))
+        np.put_along_axis(dense, first[:, None] + np.arange(len(bases)), bases[:, 0].T, axis=1)
+        return dense
 
 
 class Exponential(Baseline):

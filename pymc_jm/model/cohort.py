@@ -55,6 +55,10 @@ class Cohort:
     def visit_times(self) -> np.ndarray:
         return self.visits.frame[self.time].to_numpy()
 
+    def with_subject_columns(self, rows: Table) -> Table:
+        columns = {name: column.array.take(rows.subject) for name, column in self.subjects.frame.items()}
+        return rows.with_frame(rows.frame.assign(**columns))
+
     def history(self, column: str) -> History:
         if column not in self.histories:
             self.histories[column] = self._read_history(column)

@@ -82,8 +82,8 @@ def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: i
     """Rotate each subject's rows into as few as its design's rank, so that visits cost nothing."""
     count = np.bincount(subject, minlength=subjects)
     first = np.cumsum(count) - count
-    unit = np.sqrt((design**2).mean(axis=0))
-    most = min(count.max(), design.shape[1])
+    unit = np.where(design.any(axis=0), np.linalg.norm(design, axis=0), 1.0)
+    most = np.clip(count.max(), 1, design.shape[1])
     short, short_y = np.zeros((most, subjects, design.shape[1])), np.zeros((most, subjects))
     residual, rank = np.zeros(subjects), 1
     for visits in np.unique(count[count > 0]):

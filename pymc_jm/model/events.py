@@ -41,6 +41,12 @@ class HazardArrays(NamedTuple):
     happened: np.ndarray
 
 
+class Panels(NamedTuple):
+    linear: LinearArrays
+    hazard: HazardArrays
+    spell: np.ndarray  # that each panel is a piece of
+
+
 class EventModel:
     """log h = log h0(t) + (w - centre)'gamma + (f(t) - centre)'alpha.
 
@@ -62,6 +68,11 @@ class EventModel:
             raise FormulaError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
         self.name, self.options, self.formula = name, options, formula
         self.spells, self.markers = spells, markers
+        if not spells.happened.any():
+            seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(formula.status)}
+            raise DataError(
+                f"There are no events: `{formula.status}` is never true, with values {seen}."
+            )
         self.baseline = BASELINES[options.baseline](spells, options.knots)
 
         # One row for each stretch of constant covariates fixes levels, centring and priors.
@@ -113,7 +124,11 @@ class EventModel:
         return labels
 
     def _stratum(self, frame: pd.DataFrame) -> np.ndarray:
-        return self.strata.get_indexer(self._stratum_labels(frame))
+        labels = self._stratum_labels(frame)
+        if (found := self.strata.get_indexer(labels)).min(initial=0) < 0:
+            unseen = labels[found < 0].unique().tolist()
+            raise DataError(f"The strata {unseen} were not fitted; those are {self.strata.tolist()}.")
+        return found
 
     def _sort_columns(self) -> tuple[list[int], list[Term]]:
         """Tell the design's covariates from its associations."""
@@ -205,7 +220,7 @@ class EventModel:
         labels = ["the baseline hazard"] * len(self.strata) + self.gamma_labels + self.alpha_labels
         refuse_collinear(np.hstack(columns), labels, f"the hazard of {self.name!r}")
 
-    def arrays(self, cohort: Cohort, spells: Spells) -> tuple[LinearArrays, HazardArrays]:
+    def panels(self, cohort: Cohort, spells: Spells, order: int | None = None) -> Panels:
         """The kernels' data for any intervals at risk, cut into panels in which all is smooth."""
         breaks, times = self.baseline.breaks(spells)
         breaks = np.r_[breaks, cohort.changes(self.cohort_columns)]
@@ -213,7 +228,7 @@ class EventModel:
             own, common = kinks(association, self.markers[association.marker], cohort)
             breaks, times = np.r_[breaks, own], np.r_[times, common]
         source, start, stop = cut(spells.subject, spells.start, spells.stop, breaks, times)
-        nodes, weights = self.baseline.nodes(start, stop, self.options.nodes)
+        nodes, weights = self.baseline.nodes(start, stop, order or self.options.nodes)
         nodes = np.vstack([nodes, stop])
         # Covariates are read mid-panel, so one recorded at the event time does not enter its hazard.
         held_at = np.tile((start + stop) / 2, len(nodes))
@@ -231,7 +246,8 @@ class EventModel:
         first, baseline_bases = self.baseline.basis(nodes)
         happened = spells.happened[source] & (stop == spells.stop[source])
         bases = np.concatenate([trend_bases, baseline_bases])
-        return linear, HazardArrays(bases, first + stratum * self.baseline.size, weights, happened * 1.0)
+        first = first + stratum * self.baseline.size
+        return Panels(linear, HazardArrays(bases, first, weights, happened * 1.0), source)
 
     @property
     def _first_indices(self) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from scipy.special import logit
+from scipy.special import expit, logit
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,9 @@ class Family:
     support: str
     link: Callable[[float], float]
     spread: Callable[[np.ndarray], float]  # of the linear predictor, which scales the default priors
+    mean: Callable[[np.ndarray], np.ndarray]  # given the predictor
+    sd: Callable[..., Any]  # given the mean and any sigma
+    draw: Callable[..., np.ndarray]  # given a generator, the mean and any sigma
 
 
 GAUSSIAN = Family(
@@ -27,6 +30,9 @@ GAUSSIAN = Family(
     "a number",
     float,
     lambda y: float(np.std(y)),
+    lambda predictor: predictor,
+    lambda mean, sigma: sigma,
+    lambda rng, mean, sigma: rng.normal(mean, sigma),
 )
 FAMILIES = {
     "gaussian": GAUSSIAN,
@@ -37,6 +43,9 @@ FAMILIES = {
         "0 or 1",
         logit,
         lambda y: 2.0,
+        expit,
+        lambda mean: np.sqrt(mean * (1 - mean)),
+        lambda rng, mean: rng.binomial(1, mean),
     ),
     "poisson": Family(
         pm.Poisson,
@@ -45,5 +54,8 @@ FAMILIES = {
         "a count",
         np.log,
         lambda y: 1.0,
+        np.exp,
+        np.sqrt,
+        lambda rng, mean: rng.poisson(mean),
     ),
 }

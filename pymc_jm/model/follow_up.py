@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_jm.errors import DataError
 from pymc_jm.model.design import evaluate
-from pymc_jm.model.syntax import EventFormula, column_names
+from pymc_jm.model.syntax import EventFormula
 from pymc_jm.model.tables import Table
 
 ROUNDING = 1e-9  # times that differ by less than this fraction are the same
@@ -70,11 +70,6 @@ def _happened(name: str, status: str, rows: Table) -> np.ndarray:
             f"The status `{status}` of {name!r} takes the values {codes[:8]}, so it is unclear which is "
             f"the event. Say so in the formula, as in `Surv(time, {status} == {example})`."
         )
-    if not values.astype(bool).any():
-        seen = {c: rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
-        raise DataError(
-            f"There are no events: `{status}` of {name!r} is never true. The values are {seen}."
-        )
     return values.astype(bool).to_numpy()
 
 
@@ -97,3 +92,11 @@ def end_of_follow_up(events: Mapping[str, Spells], subjects: Table) -> np.ndarra
     remedy = "Events compete: make their conditions exclusive."
     subjects.refuse(count > 1, f"More than one of {list(events)} happens", remedy)
     return end
+
+
+def causes(events: Mapping[str, Spells], subjects: int) -> np.ndarray:
+    """The position of each subject's event, or -1 if it is censored."""
+    cause = np.full(subjects, -1)
+    for position, spells in enumerate(events.values()):
+        cause[spells.subject[spells.happened]] = position
+    return cause

@@ -8,14 +8,12 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.density.graphs import join
-from pymc_jm.model.columns import compress, marker_arrays
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import GAUSSIAN
-from pymc_jm.model.kernels import Hazard, Linear
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.markers import MarkerModel, Measurements
 from pymc_jm.model.priors import Priors, data
 from pymc_jm.model.specification import Specification
+from pymc_jm.model.terms import event_data, event_terms, family_arguments, marker_data, marker_terms
 
 
 def build_model(spec: Specification, priors: Priors) -> pm.Model:
@@ -44,8 +42,8 @@ def build_model(spec: Specification, priors: Priors) -> pm.Model:
     return model
 
 
-def _shared(prefix: str, arrays: Any) -> list[TensorVariable]:
-    return [data(f"{prefix}_{field}", array) for field, array in arrays._asdict().items()]
+def _shared(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, TensorVariable]:
+    return {field: data(f"{prefix}_{field}", array) for field, array in arrays.items()}
 
 
 def _dim(model: pm.Model, name: str, labels: Any) -> str:
@@ -57,37 +55,17 @@ def _add_marker(
     model: pm.Model, marker: MarkerModel, priors: Priors, b: TensorVariable, subjects: int
 ) -> None:
     name = marker.name
-    theta = join([pt.ones(1), priors.beta(marker, _dim(model, f"{name}_term", marker.fixed.labels))])
-    if marker.family is not GAUSSIAN:
-        arrays = marker_arrays(marker, marker.matrix, marker.rows.subject)
-        predictor = Linear()(theta, b, *_shared(name, arrays))[0]
-        y = data(f"{name}_y", marker.y.astype(marker.family.distribution.rv_op.dtype))
-        marker.family.distribution(
-            f"{name}_likelihood", **marker.family.arguments(predictor), observed=y
+    priors.beta(marker, _dim(model, f"{name}_term", marker.fixed.labels))
+    measured = Measurements(marker.rows.subject, marker.time, marker.y, marker.matrix)
+    arrays = _shared(name, marker_data(marker, measured, subjects))
+    if marker.family is GAUSSIAN:
+        priors.sigma(marker)
+        pm.Potential(
+            f"{name}_likelihood", marker_terms(marker, model.named_vars, b, arrays), dims="subject"
         )
-        return
-    sigma = priors.sigma(marker)
-    short = compress(marker.matrix, marker.y, marker.rows.subject, subjects)
-    arrays = marker_arrays(
-        marker, np.vstack(list(short.design)), np.tile(np.arange(subjects), len(short.y))
-    )
-    y, residual, count = (data(f"{name}_{field}", getattr(short, field)) for field in short._fields[1:])
-    squares = residual + ((y - Linear()(theta, b, *_shared(name, arrays)).reshape(y.shape)) ** 2).sum(0)
-    log_likelihood = -squares / (2 * sigma**2) - count * (pt.log(sigma) + np.log(2 * np.pi) / 2)
-    pm.Potential(f"{name}_likelihood", log_likelihood, dims="subject")
-
-
-def event_theta(event: EventModel, values: Mapping[str, Any]) -> list[Any]:
-    """The pieces of the vector that an event's kernels read, from tensors or from arrays."""
-    names = [f"{marker}_beta" for marker in event.markers]
-    names += [f"{event.name}_gamma"] * bool(event.covariates) + [f"{event.name}_alpha"] * bool(
-        event.terms
-    )
-    pieces = [np.ones(1), *(values[name] for name in names)]
-    if event.is_weibull:
-        shape = values[f"{event.name}_shape"]
-        pieces += [np.log(shape), shape - 1]
-    return pieces
+    else:
+        arguments = family_arguments(marker, model.named_vars, b, arrays)
+        marker.family.distribution(f"{name}_likelihood", **arguments, observed=arrays["y"])
 
 
 def log_hazard_offset(event: EventModel, values: Mapping[str, Any]) -> Any:
@@ -125,10 +103,8 @@ def _add_event(
         else:
             pm.Deterministic(f"{name}_scale", pt.exp(-intercept / shape), dims=strata)
 
-    linear, hazard = (_shared(name, arrays) for arrays in event.arrays(spec.cohort, event.spells))
-    trend = Linear()(join(event_theta(event, model.named_vars)), b, *linear)
-    by_panel, _ = Hazard()(trend, log_baseline.ravel(), *hazard)
-    pm.Potential(f"{name}_likelihood", pt.zeros(b.shape[0])[linear[-1]].inc(by_panel), dims="subject")
+    arrays = _shared(name, event_data(event, spec.cohort, event.spells))
+    pm.Potential(f"{name}_likelihood", event_terms(event, model.named_vars, b, arrays), dims="subject")
 
 
 def likelihood_of(spec: Specification, model: pm.Model) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A longitudinal submodel: its measurements, and its design as a function of time."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,16 @@ import pandas as pd
 from pymc_jm.errors import DataError
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.design import Design, evaluate, refuse_collinear
-from pymc_jm.model.families import FAMILIES
+from pymc_jm.model.families import FAMILIES, GAUSSIAN
 from pymc_jm.model.syntax import MarkerFormula, column_names
 from pymc_jm.model.tables import Table
+
+
+class Measurements(NamedTuple):
+    subject: np.ndarray
+    time: np.ndarray
+    y: np.ndarray
+    design: np.ndarray
 
 
 class MarkerModel:
@@ -23,19 +31,18 @@ class MarkerModel:
         self.response_columns = column_names(formula.response)
         self.response_state: dict[str, Any] = {}
         self.response_levels: list[Any] = []
-        self.rows = cohort.visits[self.is_measured(cohort.visits)]
-        if not len(self.rows.subject):
+        self.rows = rows = self._measured_rows(cohort)
+        if not len(rows.subject):
             raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
-        self.y = self._read_response()
-        self.time = self.rows.frame[cohort.time].to_numpy()
-
-        frame = self.rows.frame.copy()
-        for column in cohort.subjects.frame:
-            frame[column] = cohort.subjects.frame[column].array.take(self.rows.subject)
-        rows = self.rows.with_frame(frame)
-        rows.require(formula.predictors)
+        examples = evaluate(formula.response, rows.frame, self.response_state)
+        if family == "bernoulli" and examples.dtype == "category" and examples.nunique() == 2:
+            self.response_levels = examples.cat.remove_unused_categories().cat.categories.tolist()
+        self.y, self.time, frame = self._response(rows), rows.frame[cohort.time].to_numpy(), rows.frame
+        if np.ptp(self.y) == 0:
+            raise DataError(f"`{formula.response}` is always {self.y[0]:g}. Remove marker {name!r}.")
         # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
-        reach = frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
+        self.span = cohort.end.max()
+        reach = frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, self.span]})
         self.fixed = Design(formula.fixed, rows, reach)
         self.random = [Design(term.terms, rows, reach) for term in formula.random]
         self.random_labels = [label for design in self.random for label in design.labels]
@@ -52,21 +59,36 @@ class MarkerModel:
     def is_measured(self, visits: Table) -> np.ndarray:
         return visits.frame[self.response_columns].notna().all(axis=1).to_numpy()
 
-    def _read_response(self) -> np.ndarray:
+    def _measured_rows(self, cohort: Cohort) -> Table:
+        rows = cohort.with_subject_columns(cohort.visits[self.is_measured(cohort.visits)])
+        rows.require(self.formula.predictors)
+        return rows
+
+    def _response(self, rows: Table) -> np.ndarray:
         response = self.formula.response
-        values = evaluate(response, self.rows.frame, self.response_state)
-        if self.family_name == "bernoulli" and values.dtype == "category" and values.nunique() == 2:
-            values = values.cat.remove_unused_categories()
-            self.response_levels, values = values.cat.categories.tolist(), values.cat.codes
-        y = self.rows.numbers(values, response)
-        self.rows.refuse(
+        values = evaluate(response, rows.frame, self.response_state)
+        if self.response_levels:
+            values = pd.Index(self.response_levels).get_indexer(values)
+        y = rows.numbers(values, response)
+        support = self.response_levels or self.family.support
+        rows.refuse(
             ~self.family.allows(y),
-            f"`{response}` is not {self.family.support}, as family {self.family_name!r} needs,",
+            f"`{response}` is not {support}, as family {self.family_name!r} needs,",
             "Recode it, or choose another family.",
         )
-        if np.ptp(y) == 0:
-            raise DataError(f"`{response}` of {self.name!r} is always {y[0]:g}. Remove the marker.")
         return y
+
+    def measurements(self, cohort: Cohort) -> Measurements:
+        """Those of any cohort, with the design that was frozen on the fitted one."""
+        rows = self._measured_rows(cohort)
+        y = self._response(rows) if len(rows.subject) else np.zeros(0)
+        return Measurements(
+            rows.subject, rows.frame[cohort.time].to_numpy(), y, self.rows_design(rows.frame)
+        )
+
+    def sigma(self, values: Mapping[str, Any]) -> list[Any]:
+        """The residual SD if the family has one, as the rest of its functions' arguments."""
+        return [values[f"{self.name}_sigma"]] if self.family is GAUSSIAN else []
 
     def design(
         self, cohort: Cohort, subject: np.ndarray, time: np.ndarray, held_at: np.ndarray

@@ -211,9 +211,7 @@ def _penalised_spline(
     is_rough = np.arange(size) >= 2
     sd = pt.where(is_rough, smoothing[..., None] ** -0.5, 5.0) / factor
 
-    first, bases = event.baseline.basis(event.spells.stop[None, event.spells.happened])
-    at_events = np.zeros((len(first), size))
-    np.put_along_axis(at_events, first[:, None] + np.arange(len(bases)), bases[:, 0].T, axis=1)
+    at_events = event.baseline.matrix(event.spells.stop[event.spells.happened])
     # A small ramp and a sign rule make the axes unique, so that no row order can change them.
     ramp = np.linspace(1, 2, size) / 1000
     penalty, axes, information = differences.T @ differences + np.diag(ramp), [], []

@@ -13,7 +13,7 @@ from pymc_jm.model.syntax import EventFormula, MarkerFormula, column_names, comp
 from pymc_jm.model.tables import Table, as_frame, subject_ids
 
 
-def _linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
+def linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
     frames = {name: as_frame(table, name, subject) for name, table in tables.items()}
     ids = {name: subject_ids(frame, name, subject) for name, frame in frames.items()}
     if len({is_numeric_dtype(index) for index in ids.values()}) > 1:
@@ -34,7 +34,7 @@ def _linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
     return linked
 
 
-def _check_columns(
+def check_columns(
     text: str, columns: Collection[str], tables: Collection[Table], homes: Collection[Table]
 ) -> None:
     """See that one of `homes` has each column, and that each label compared with one exists."""
@@ -53,7 +53,7 @@ def _check_columns(
             )
 
 
-def _subjects_of_long_table(visits: Table, outcome: Collection[str], varying: Collection[str]) -> Table:
+def subjects_of_long_table(visits: Table, outcome: Collection[str], varying: Collection[str]) -> Table:
     groups = visits.frame.groupby(visits.subject)
     varies = groups.nunique() > 1
     for column in outcome:
@@ -91,16 +91,16 @@ def read_cohort(
 
     `tables` holds "visits", perhaps "subjects", and "<event> data" for each table of intervals.
     """
-    raw = _linked_tables(tables, subject)
+    raw = linked_tables(tables, subject)
     listed = raw.get("subjects", raw["visits"])
     homes = {name: raw.get(f"{name} data", listed) for name in events}
     responses = [c for marker in markers.values() for c in column_names(marker.response)]
     for marker in markers.values():
-        _check_columns(marker.text, [time, *column_names(marker.response)], [], [raw["visits"]])
-        _check_columns(marker.text, marker.predictors, raw.values(), [raw["visits"], listed])
+        check_columns(marker.text, [time, *column_names(marker.response)], [], [raw["visits"]])
+        check_columns(marker.text, marker.predictors, raw.values(), [raw["visits"], listed])
     for name, event in events.items():
-        _check_columns(event.text, event.outcome, raw.values(), [homes[name]])
-        _check_columns(event.text, event.predictors, [], [homes[name], listed, raw["visits"]])
+        check_columns(event.text, event.outcome, raw.values(), [homes[name]])
+        check_columns(event.text, event.predictors, [], [homes[name], listed, raw["visits"]])
 
     formulas: list[MarkerFormula | EventFormula] = [*markers.values(), *events.values()]
     covariates = [c for formula in formulas for c in formula.predictors if c != time]
@@ -111,7 +111,7 @@ def read_cohort(
         _refuse_disagreement(visits, subjects, covariates)
     else:
         visits = listed.cleaned([time, *responses, *covariates, *outcome])
-        subjects = _subjects_of_long_table(visits, outcome, [time, *responses])
+        subjects = subjects_of_long_table(visits, outcome, [time, *responses])
     subjects.require(subjects.frame)
 
     spells = {}
@@ -127,11 +127,11 @@ def read_cohort(
     varying = [time, *responses]
     varying += [c for c in covariates if c in visits.frame and c not in subjects.frame]
     visits = visits.with_frame(visits.frame[list(dict.fromkeys(varying))])
-    kept, late = _timed_visits(visits, time, responses, end, drop_late)
+    kept, late = timed_visits(visits, time, responses, end, drop_late)
     return Cohort(subjects, kept, time, end), spells, late
 
 
-def _timed_visits(
+def timed_visits(
     visits: Table, time: str, responses: list[str], end: np.ndarray, drop_late: bool
 ) -> tuple[Table, Table]:
     """The visit rows within follow-up, sorted, and those after it."""

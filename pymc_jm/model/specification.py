@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_jm.errors import FormulaError
+from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.families import FAMILIES
+from pymc_jm.model.families import FAMILIES, GAUSSIAN
+from pymc_jm.model.follow_up import ROUNDING, causes
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.reading import read_cohort
@@ -107,3 +108,41 @@ class Specification:
     def correlated_pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """Rows and columns, below the diagonal, of the correlations that are estimated."""
         return np.nonzero(np.tril(self.blocks[:, None] == self.blocks, -1))  # type: ignore[return-value]
+
+    @property
+    def covariates(self) -> list[str]:
+        names = [c for marker in self.markers.values() for c in marker.formula.predictors]
+        names += [c for event in self.events.values() for c in event.formula.predictors]
+        return [name for name in dict.fromkeys(names) if name != self.cohort.time]
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The posterior's variables that the likelihood reads."""
+        names = ["random_sd", "random_corr"]
+        for name, marker in self.markers.items():
+            names += [f"{name}_beta", *[f"{name}_sigma"] * (marker.family is GAUSSIAN)]
+        for name, event in self.events.items():
+            has = {
+                "gamma": event.covariates,
+                "alpha": event.terms,
+                "shape": event.is_weibull,
+                "log_baseline": True,
+            }
+            names += [f"{name}_{suffix}" for suffix, present in has.items() if present]
+        return names
+
+    @property
+    def cause(self) -> np.ndarray:
+        return causes({name: event.spells for name, event in self.events.items()}, len(self.ids))
+
+    def within_follow_up(self, times: Any, what: str) -> np.ndarray:
+        """The times as a vector, unless they lie where the data say nothing about the hazard."""
+        times, last = np.atleast_1d(np.asarray(times)), self.cohort.end.max()
+        if times.dtype.kind not in "iuf" or times.ndim > 1 or not len(times) or not (times >= 0).all():
+            raise DataError(f"{what} must be numbers, from 0 to the last follow-up time, {last:g}.")
+        if times.max() > last * (1 + ROUNDING):
+            raise DataError(
+                f"{what} reaches {times.max():g}, past the last follow-up time, {last:g}. The data say "
+                "nothing about later hazards, so the model does not extrapolate."
+            )
+        return times.astype(float)

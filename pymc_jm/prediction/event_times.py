@@ -9,8 +9,7 @@ from scipy.optimize.elementwise import find_root
 from pymc_jm.model.cohort import Cohort, rows_of
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.graph import event_theta
-from pymc_jm.model.kernels import hazard, linear
+from pymc_jm.prediction.curves import Exposure
 from pymc_jm.prediction.parameters import Values
 
 
@@ -44,15 +43,7 @@ def until(spells: Spells, end: np.ndarray) -> Spells:
 def cumulative_hazard(
     event: EventModel, cohort: Cohort, spells: Spells, values: Values, b: np.ndarray
 ) -> np.ndarray:
-    """Of each subject, over spells without events."""
-    if not (spells.stop > spells.start).any():
-        return np.zeros(len(b))
-    trend_arrays, hazard_arrays = event.arrays(cohort, spells)
-    trend = linear(np.concatenate(event_theta(event, values), axis=None), b, *trend_arrays)
-    log_likelihood, _ = hazard(
-        trend, np.array(values[f"{event.name}_log_baseline"]).ravel(), *hazard_arrays
-    )
-    return np.bincount(trend_arrays.subject, -log_likelihood, len(b))
+    return np.bincount(spells.subject, Exposure(event, cohort, spells)(values, b), len(b))
 
 
 def draw_event_times(

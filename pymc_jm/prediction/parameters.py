@@ -43,8 +43,8 @@ def checked_values(spec: Specification, model: pm.Model, given: Mapping[str, Any
             raise FormulaError(f"{name!r} cannot be negative.")
         return array
 
-    suffixes = "_beta", "_sigma", "_gamma", "_alpha", "_shape", "random_sd"
-    values = {rv.name: read(rv.name) for rv in model.free_RVs if rv.name.endswith(suffixes)}
+    computed = "random_corr", *(f"{name}_log_baseline" for name in spec.events)
+    values = {name: read(name) for name in spec.parameter_names if name not in computed}
     width = len(spec.effect_labels)
     values["random_corr"] = read("random_corr") if len(spec.correlated_pairs[0]) else np.eye(width)
     _check_correlations(values["random_corr"], spec.blocks)

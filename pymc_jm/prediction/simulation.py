@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.cohort import Cohort, keys, ranges, rows_of
-from pymc_jm.model.columns import marker_arrays
+from pymc_jm.model.cohort import Cohort, keys, ranges
 from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.kernels import linear
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.syntax import column_names
 from pymc_jm.model.tables import Table
+from pymc_jm.prediction.curves import Trajectory
 from pymc_jm.prediction.event_times import draw_censoring, draw_event_times, until
+from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.inversion import as_columns, labels_for
 from pymc_jm.prediction.parameters import Values
 
@@ -49,32 +48,22 @@ def simulate(
     fitted = len(spec.ids)
     chosen = np.arange(fitted) if n_subjects is None else rng.integers(fitted, size=n_subjects)
     ids = spec.ids if n_subjects is None else pd.RangeIndex(1, n_subjects + 1)
-    entry, had_event = np.full(fitted, np.inf), np.zeros(fitted, dtype=bool)
-    for event in spec.events.values():
-        np.minimum.at(entry, event.spells.subject, event.spells.start)
-        had_event[event.spells.subject[event.spells.happened]] = True
+    everyone = Histories.fitted(spec)
+    entry, had_event = everyone.entry, spec.cause >= 0
     if follow_up is None:
         censoring = draw_censoring(spec.cohort.end, had_event, entry, rng, chosen)
     else:
         censoring = entry[chosen] + follow_up
 
-    def resampled(table: Table) -> tuple[Table, np.ndarray]:
-        rows, subject = rows_of(table.subject, chosen)
-        return Table(table.name, table[rows].frame, subject, ids), rows
-
-    cohort = Cohort(
-        resampled(spec.cohort.subjects)[0], resampled(spec.cohort.visits)[0], spec.cohort.time, censoring
-    )
+    resampled = everyone.take(chosen, ids)
+    cohort = replace(resampled.cohort, end=censoring)
     sd = values["random_sd"]
     b = sd * rng.multivariate_normal(np.zeros(len(sd)), values["random_corr"], len(ids))
     at_risk, times = {}, []
     for name, event in spec.events.items():
-        table, rows = resampled(event.spells.rows)
-        own = event.spells[rows]
-        goes_on = event.spells.is_last[rows] & (own.stop == spec.cohort.end[own.subject])
-        at_risk[name] = until(
-            Spells(table, own.start, np.where(goes_on, np.inf, own.stop), own.happened), censoring
-        )
+        own = resampled.spells[name]
+        goes_on = own.stop == resampled.cohort.end[own.subject]
+        at_risk[name] = until(replace(own, stop=np.where(goes_on, np.inf, own.stop)), censoring)
         times.append(draw_event_times(event, cohort, at_risk[name], values, b, rng))
     cause, end = np.argmin([censoring, *times], axis=0) - 1, np.min([censoring, *times], axis=0)
 
@@ -198,9 +187,7 @@ def _visit_table(
     table[cohort.time] = np.minimum(time[kept], cohort.end[rows.subject])
     table.insert(0, spec.subject, rows.ids[rows.subject])
     for marker, measured in zip(spec.markers.values(), flags.T, strict=True):
-        frame = table[measured].reset_index(drop=True)
-        for column in cohort.subjects.frame:
-            frame[column] = cohort.subjects.frame[column].array.take(rows.subject[measured])
+        frame = cohort.with_subject_columns(rows.with_frame(table)[measured]).frame
         for column, drawn in _measure(marker, frame, rows.subject[measured], values, b, rng).items():
             table[column] = pd.Series(drawn).set_axis(table.index[measured])
     return table
@@ -214,11 +201,8 @@ def _measure(
     b: np.ndarray,
     rng: np.random.Generator,
 ) -> dict:
-    theta = np.r_[1.0, values[f"{marker.name}_beta"]]
-    predictor = linear(theta, b, *marker_arrays(marker, marker.rows_design(frame), subject))[0]
-    sigma = [values[name] for name in [f"{marker.name}_sigma"] if name in values]
-    distribution = marker.family.distribution.dist(**marker.family.arguments(predictor, *sigma))
-    y = pm.draw(distribution, random_seed=rng, mode="FAST_COMPILE")
+    mean = marker.family.mean(Trajectory(marker, marker.rows_design(frame), subject)(values, b))
+    y = marker.family.draw(rng, mean, *marker.sigma(values))
     response, examples = marker.formula.response, marker.rows.frame
     if marker.response_levels:
         return {marker.response_columns[0]: pd.Categorical.from_codes(y, marker.response_levels)}

@@ -1,4 +1,9 @@
-"""Whether a fit's chains can be trusted."""
+"""What can be wrong with a set of chains, how to tell, and what to do."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import arviz as az
 import numpy as np
@@ -6,31 +11,118 @@ import pandas as pd
 import xarray as xr
 
 MAX_RHAT, MIN_ESS = 1.01, 400  # Vehtari and others (2021)
+MAX_STUCK = 60  # draws; at an acceptance of 0.23, a run this long has a chance of 2e-7
+MAX_NONFINITE = 0.05  # of draws
 
 
-def convergence_problem(posterior: xr.Dataset) -> str | None:
-    """What is wrong and what to do about it, in plain words; None if nothing is."""
-    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
-    if chains < 2 or draws < 8:
-        return (
-            f"Convergence cannot be judged from {chains} chain(s) of {draws} draws. Run 4 longer ones."
+class Finding(NamedTuple):
+    fault: str
+    detail: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.detail} {self.remedy}"
+
+
+def as_rows(posterior: xr.Dataset) -> xr.DataArray:
+    """(chain, draw, parameter), without constant parts of moving variables, such as a unit diagonal."""
+    rows = {}
+    for name, variable in posterior.items():
+        values = variable.transpose("chain", "draw", ...)
+        cells = list(itertools.product(*(values[dim].to_numpy() for dim in values.dims[2:])))
+        flat = values.to_numpy().reshape(*values.shape[:2], len(cells)).astype(float)
+        moves = ~(np.ptp(flat, axis=(0, 1)) <= 1e-12 * np.abs(flat).max(axis=(0, 1)))
+        for k in np.flatnonzero(moves | ~moves.any()):
+            rows[f"{name}[{', '.join(map(str, cells[k]))}]" if cells[k] else str(name)] = flat[..., k]
+    coords = {"chain": posterior["chain"], "draw": posterior["draw"], "parameter": list(rows)}
+    return xr.DataArray(np.stack(list(rows.values()), axis=-1), coords, list(coords), name="value")
+
+
+def diagnostics(draws: xr.DataArray) -> pd.DataFrame:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        table = az.summary(draws.to_dataset(), round_to="none").set_axis(draws["parameter"].to_numpy())
+    return table[["mean", "sd", "mcse_mean", "ess_bulk", "ess_tail", "r_hat"]]
+
+
+def _some(labels: pd.Index) -> str:
+    return ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
+
+
+def chain_findings(draws: xr.DataArray, table: pd.DataFrame) -> Iterator[Finding]:
+    chains, length, _ = draws.shape
+    if chains < 2 or length < 8:
+        detail = f"Convergence cannot be judged from {chains} chain(s) of {length} draws."
+        yield Finding("too short", detail, "Run four longer chains.")
+        return
+    values = draws.to_numpy()
+    is_continuous = (values % 1 != 0).any(axis=(0, 1)) | (np.ptp(values, axis=(0, 1)) == 0)
+    position = np.arange(1, length)[:, None]
+    last_move = np.maximum.accumulate(position * (np.diff(values, axis=1) != 0), axis=1)
+    longest = (position - last_move + 1).max(axis=(0, 1)) * is_continuous
+    if (never := longest == length).any():
+        detail = (
+            f"In at least one chain, {_some(table.index[never])} never moved, so its ESS means nothing."
         )
-    with np.errstate(all="ignore"):
-        table: pd.DataFrame = az.summary(posterior, kind="diagnostics", round_to="none")
-    r_hat = table["r_hat"].fillna(np.inf)  # a chain that never moved has none
-    ess = table[["ess_bulk", "ess_tail"]].min(axis=1).fillna(0)
-    faults = []
-    if r_hat.max() > MAX_RHAT:
-        count, worst = (r_hat > MAX_RHAT).sum(), f"{r_hat.max():.3f} for {r_hat.idxmax()}"
-        faults += [f"R-hat exceeds {MAX_RHAT} for {count} parameter(s), up to {worst}"]
-    if ess.min() < MIN_ESS:
-        faults += [f"{ess.idxmin()} has only {ess.min():.0f} effective draws, of {MIN_ESS} needed"]
-    if not faults:
-        return None
-    remedy = f"Extend the run with `idata = model.fit(draws={2 * draws}, resume=idata)`."
-    if r_hat.max() > 1.2:
-        remedy += (
-            " If R-hat stays this high, the chains have found different answers: remove terms or random "
-            "effects that the data cannot support, or give those parameters firmer priors."
+        yield Finding(
+            "never moved", detail, "Let the step tune, with a smaller scale and other `initvals`."
         )
-    return f"The fit has not converged, so do not use it yet: {'; '.join(faults)}. {remedy}"
+    if (stuck := (longest > MAX_STUCK) & ~never).any():
+        detail = f"{_some(table.index[stuck])} stuck for up to {longest[stuck].max()} draws in a row."
+        remedy = "Use a smaller scale, a proposal with heavier tails, or a higher `target_accept`."
+        yield Finding("sticking", detail, remedy)
+    longer = f"Run longer; for a JointModel, `idata = model.fit({2 * length}, resume=idata)`."
+    if (apart := table["r_hat"] > MAX_RHAT).any():
+        worst = table["r_hat"].sort_values(ascending=False)[: apart.sum()]
+        if worst.iloc[0] > 1.2:
+            longer += (
+                " If R-hat stays this high, they have found different answers: remove terms or random "
+                "effects that the data cannot support, or give those parameters firmer priors."
+            )
+        detail = f"The chains disagree about {_some(worst.index)}: R-hat is up to {worst.iloc[0]:.3f}."
+        yield Finding("chains disagree", detail, longer)
+    ess = table[["ess_bulk", "ess_tail"]][~never].min(axis=1, skipna=False).fillna(0)
+    if (ess < MIN_ESS).any():
+        detail = f"{ess.idxmin()} has only {ess.min():.0f} effective draws, of the {MIN_ESS} needed."
+        yield Finding("few effective draws", detail, "Run longer." if apart.any() else longer)
+
+
+def step_table(stats: xr.Dataset) -> pd.DataFrame:
+    """Each step's mean acceptance and step size, and its share of draws with a non-finite proposal."""
+    rows = {}
+    for label in (
+        str(name).removesuffix("_acceptance") for name in stats if str(name).endswith("_acceptance")
+    ):
+        nonfinite = stats[f"{label}_nonfinite"] > 0
+        rows[label] = [
+            float(x.mean())
+            for x in (stats[f"{label}_acceptance"], stats[f"{label}_step_size"], nonfinite)
+        ]
+    if "diverging" in stats:
+        rate = stats.get("acceptance_rate", stats.get("mean_tree_accept", xr.DataArray(np.nan)))
+        rows["NUTS"] = [float(x.mean()) for x in (rate, stats["step_size"], stats["diverging"])]
+    return pd.DataFrame.from_dict(rows, "index", columns=["acceptance", "step_size", "nonfinite"])
+
+
+def step_findings(steps: pd.DataFrame, table: pd.DataFrame, size: int) -> Iterator[Finding]:
+    """`size` is the number of draws. A step is named after its first variable."""
+    for label, step in steps.iterrows():
+        own = table[(table.index == label) | table.index.str.startswith(f"{label}[")]
+        if step["acceptance"] > 0.8 and (own["ess_bulk"] < min(size / 50, MIN_ESS)).any():
+            detail = (
+                f"The step for {label} accepts {step['acceptance']:.0%} of its moves, but they are tiny."
+            )
+            remedy = (
+                "Raise its scale or let it adapt, or pass `carry=` so that the effects move with it."
+            )
+            yield Finding("tiny moves", detail, remedy)
+        if label == "NUTS" and step["nonfinite"] > 0:
+            detail = f"NUTS diverged in {step['nonfinite']:.1%} of draws."
+            yield Finding("divergences", detail, "Raise `target_accept`, or sample with `jm.steps`.")
+        elif step["nonfinite"] > MAX_NONFINITE:
+            detail = (
+                f"The step for {label} had non-finite proposals in {step['nonfinite']:.0%} of draws."
+            )
+            remedy = (
+                "Move bounded variables on the 'log' or 'unconstrained' scale, and look for overflow."
+            )
+            yield Finding("non-finite proposals", detail, remedy)

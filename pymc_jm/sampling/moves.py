@@ -1,7 +1,7 @@
 """One Metropolis-Hastings move of the population parameters, or of every subject."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numba import njit
@@ -66,13 +66,19 @@ class ParameterMove:
         return state, outcome
 
 
+class SubjectTarget(Protocol):
+    shape: tuple[int, int]
+
+    def evaluate(self, x: Array, u: Any = None) -> State: ...
+
+
 class SubjectMove:
     """Moves every subject's u by one leap, a Langevin proposal, and accepts each on its own.
 
     At the full step size the proposal is an exact independent draw for a Gaussian subject.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: SubjectTarget) -> None:
         self.target = target
         # Optimal Langevin acceptance is 0.574 (Roberts and Rosenthal, 1998); erring high costs little.
         self._kick = StepSize(np.ones(target.shape[1]), goal=0.7, largest=1.0)

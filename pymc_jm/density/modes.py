@@ -1,0 +1,67 @@
+"""Every subject's mode and curvature at once. Arrays have subjects first."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pymc_jm.density.target import State
+
+type Array = np.ndarray
+
+SPOKE = 1e-2  # the length of a finite difference in the effects, in posterior SDs
+
+
+class Subjectwise:
+    """The data's part of each subject's density at fixed parameters, as a function of z."""
+
+    def __init__(self, evaluate: Callable[[Array], State], prior: Array) -> None:
+        """`evaluate` includes a normal prior, whose precision is the diagonal `prior`."""
+        self._evaluate, self.prior = evaluate, prior
+
+    def state(self, z: Array) -> State:
+        return self._evaluate(np.ascontiguousarray(z.T))
+
+    def gradient(self, state: State) -> Array:
+        return state.subject_gradient.T + self.prior * state.u.T
+
+    def falls(self, state: State, spokes: Array) -> Array:
+        """How much the gradient falls along each column of each subject's spokes."""
+        ends = [self.gradient(self.state(state.u.T + spoke)) for spoke in spokes.transpose(2, 0, 1)]
+        return self.gradient(state)[..., None] - np.stack(ends, axis=-1)
+
+
+def finite(array: Array) -> Array:
+    return np.where(np.isfinite(array), array, 0)
+
+
+def concave(curvature: Array, prior: Array) -> Array:
+    """The curvature, made positive semi-definite, and definite where no normal prior helps."""
+    curvature = finite(curvature + curvature.mT) / 2
+    diagonal = np.abs(np.einsum("nii->ni", curvature))
+    unit = np.sqrt(diagonal + np.where(diagonal > 0, prior, 1.0))
+    units = unit[:, :, None] * unit[:, None, :]
+    values, vectors = np.linalg.eigh(curvature / units)
+    floor = 0.0 if prior.all() else 1e-4
+    return (vectors * np.maximum(np.abs(values), floor)[:, None, :]) @ vectors.mT * units
+
+
+def find_modes(data: Subjectwise, z: Array) -> tuple[State, Array]:
+    """The state at every subject's mode, and the Cholesky factors of the precisions near it."""
+    n, q = z.shape
+    state, factor = data.state(z), np.tile(100 * np.eye(q), (n, 1, 1))
+    root = np.linalg.inv(factor).mT
+    for _ in range(30):
+        curvature = concave(data.falls(state, SPOKE * root) @ factor.mT / SPOKE, data.prior)
+        factor = np.linalg.cholesky(curvature + np.diag(data.prior))
+        root = np.linalg.inv(factor).mT
+        step = (root @ (root.mT @ finite(state.subject_gradient.T)[..., None]))[..., 0]
+        for shortenings in range(20):
+            reached = data.state(state.u.T + step)
+            gain = (reached.subject_density - state.subject_density)[:-1]
+            if not (worse := (gain < -1e-6) | np.isnan(gain) & step.any(axis=1)).any():
+                break
+            step[worse] *= 0.25 if shortenings < 18 else 0.0
+        state = reached
+        if not (gain > 0.05).any():
+            break
+    return state, factor

@@ -1,0 +1,128 @@
+"""Figures, as ArviZ `PlotCollection`s on Matplotlib."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_plots import PlotCollection, plot_ppc_censored, plot_ppc_dist
+from matplotlib.lines import Line2D
+
+SAMPLE = "chain", "draw"
+
+
+def as_text(label: object) -> str:
+    """Matplotlib would read a user's dollar signs as mathematics."""
+    return str(label).replace("$", r"\$")
+
+
+def _panels(
+    dim: str, names: Sequence[Any], size: tuple[float, float], figure_kwargs: Mapping[str, Any]
+) -> tuple[PlotCollection, list[Any]]:
+    columns = min(len(names), 3)
+    figsize = size[0] * columns, size[1] * -(-len(names) // columns)
+    data = xr.Dataset({"panel": (dim, np.zeros(len(names)))}, {dim: list(names)})
+    options = {"figsize": figsize, "layout": "constrained", **figure_kwargs}
+    collection = PlotCollection.wrap(data, [dim], columns, backend="matplotlib", figure_kwargs=options)
+    return collection, [collection.get_target("panel", {dim: name}) for name in names]
+
+
+def _band(axes: Any, draws: xr.DataArray, ci_prob: float, color: str, label: str) -> Any:
+    lower, upper = draws.quantile([0.5 - ci_prob / 2, 0.5 + ci_prob / 2], SAMPLE)
+    axes.fill_between(draws["time"], lower, upper, color=color, alpha=0.2, linewidth=0)
+    return axes.plot(draws["time"], draws.mean(SAMPLE), color=color, label=as_text(label))[0]
+
+
+def plot_patient(
+    measured: Mapping[str, tuple[str, np.ndarray, np.ndarray]],
+    past: xr.DataArray,
+    risk: xr.DataArray,
+    time_label: str,
+    ci_prob: float,
+    figure_kwargs: Mapping[str, Any],
+) -> PlotCollection:
+    """`measured` holds each marker's axis label, times and values."""
+    collection, panels = _panels(
+        "marker", list(measured), (7.0 if len(measured) == 1 else 5.0, 4.0), figure_kwargs
+    )
+    landmark = float(risk["landmark"])
+    for axes, (name, (label, times, values)) in zip(panels, measured.items(), strict=True):
+        points = axes.scatter(times, values, color="black", s=18, zorder=3, label="Measured")
+        handles = [points, _band(axes, past.sel(marker=name), ci_prob, "C0", "Fitted")]
+        axes.axvline(landmark, color="grey", linestyle=":")
+        axes.set(xlabel=as_text(time_label), ylabel=as_text(label))
+        right = axes.twinx()
+        for k, event in enumerate(risk["event"].to_numpy()):
+            handles.append(_band(right, risk.sel(event=event), ci_prob, f"C{k + 1}", f"Risk of {event}"))
+        right.set(ylim=(0, 1), ylabel=f"Risk, given event-free at {landmark:g}")
+        right.grid(visible=False)
+    legend = {"loc": "outside lower center", "ncols": len(handles), "frameon": False}
+    axes.figure.legend(handles=handles, **legend)
+    axes.figure.suptitle(as_text(f"Subject {risk['subject'].item()}, with {ci_prob:.0%} intervals"))
+    return collection
+
+
+def plot_roc(
+    curves: pd.DataFrame, aucs: pd.DataFrame, title: str, figure_kwargs: Mapping[str, Any]
+) -> PlotCollection:
+    events = curves.index.unique("event")
+    collection, panels = _panels("event", events, (4.4, 4.4), figure_kwargs)
+    for axes, event in zip(panels, events, strict=True):
+        curve, auc = curves.loc[event], aucs.loc[event]
+        label = f"AUC {auc['estimate']:.2f} (95% CI {auc['lower']:.2f} to {auc['upper']:.2f})"
+        axes.plot(curve["false_positive_rate"], curve["true_positive_rate"], label=label)
+        axes.axline((0, 0), slope=1, color="grey", linestyle=":")
+        axes.set(xlabel="1 - specificity", ylabel="Sensitivity", title=as_text(f"{event}, {title}"))
+        axes.legend(loc="lower right", frameon=False)
+    return collection
+
+
+def plot_calibration(
+    table: pd.DataFrame, title: str, figure_kwargs: Mapping[str, Any]
+) -> PlotCollection:
+    events = table.index.unique("event")
+    collection, panels = _panels("event", events, (4.4, 4.4), figure_kwargs)
+    for axes, event in zip(panels, events, strict=True):
+        groups = table.loc[event]
+        limit = 1.05 * groups[["predicted", "upper"]].max(axis=None)
+        axes.vlines(groups["predicted"], groups["lower"], groups["upper"])
+        axes.plot(groups["predicted"], groups["observed"], "o", clip_on=False)
+        axes.axline((0, 0), slope=1, color="grey", linestyle=":")
+        axes.set(xlim=(0, limit), ylim=(0, limit), title=as_text(f"{event}, {title}"))
+        axes.set(xlabel="Predicted risk", ylabel="Observed risk, with 95% CI")
+    return collection
+
+
+def _predictive(
+    plot: Callable[..., PlotCollection], checks: xr.DataTree, name: str, options: dict
+) -> Any:
+    """ArviZ's plot with a legend, and its one panel."""
+    sizes = checks["posterior_predictive"].sizes
+    defaults = {
+        "num_samples": min(50, sizes["chain"] * sizes["draw"]),
+        "figure_kwargs": {"figsize": (6.5, 4), "layout": "constrained"},
+    }
+    collection = plot(checks, var_names=name, backend="matplotlib", **defaults | options)
+    axes = collection.get_target(name, {})
+    lines = [
+        Line2D([], [], color="black", label="Observed"),
+        Line2D([], [], color="C0", label="Replicated"),
+    ]
+    axes.legend(handles=lines, frameon=False)
+    return collection, axes
+
+
+def plot_marker_check(checks: xr.DataTree, name: str, label: str, options: dict) -> PlotCollection:
+    collection, axes = _predictive(plot_ppc_dist, checks, name, {"kind": "ecdf"} | options)
+    axes.set(title="", xlabel=as_text(label.replace("`", "")))
+    if "kind" not in options:
+        axes.set_ylabel("Cumulative share of measurements")
+    return collection
+
+
+def plot_event_check(checks: xr.DataTree, time_label: str, options: dict) -> PlotCollection:
+    collection, axes = _predictive(plot_ppc_censored, checks, "event_time", options)
+    last = float(checks["observed_data"]["event_time"].max())
+    axes.set(xlim=(0, last), xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free")
+    return collection

@@ -1,0 +1,137 @@
+"""One verdict on a run, as text, in a notebook, or as a page of its own."""
+
+import base64
+import html
+import io
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import arviz as az
+import numpy as np
+import xarray as xr
+
+from pymc_jm.errors import ResultError
+from pymc_jm.reports.convergence import as_rows, chain_findings, diagnostics, step_findings, step_table
+from pymc_jm.reports.plots import as_text
+
+MAX_ELEMENTS = 100
+PLOTTED = 6
+STYLE = (
+    "body{font:15px/1.5 system-ui,sans-serif;max-width:70em;margin:2em auto;padding:0 1em}"
+    "table{border-collapse:collapse;border:0}"
+    "td,th{padding:.15em .8em;border:0;border-bottom:1px solid #ddd}"
+    "td{text-align:right}tbody th{text-align:left;font-weight:400}img{max-width:100%}"
+)
+
+
+class Report:
+    """Diagnostics of a run.
+
+    Attributes
+    ----------
+    ok
+        Whether nothing is wrong.
+    findings
+        Each with a `fault`, its `detail` and a `remedy`.
+    parameters, steps
+        ArviZ's MCSE, ESS and R-hat of each parameter, and each step's acceptance.
+    """
+
+    def __init__(self, idata: xr.DataTree, var_names: Sequence[str] | None) -> None:
+        if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
+            raise ResultError("Expected a result of `pm.sample` or `fit()`, with a posterior group.")
+        posterior = idata["posterior"].to_dataset()
+        size = posterior.sizes["chain"] * posterior.sizes["draw"]
+        small = [
+            n for n, v in posterior.items() if v.size <= MAX_ELEMENTS * size and "subject" not in v.dims
+        ]
+        names = [var_names] if isinstance(var_names, str) else list(var_names or small or posterior)
+        if unknown := set(names) - set(posterior):
+            raise ResultError(
+                f"The posterior has no {sorted(map(str, unknown))}; it has {list(posterior)}."
+            )
+        self._skipped = [str(name) for name in posterior if name not in names]
+        self._draws = as_rows(posterior[names])
+        self.parameters = diagnostics(self._draws)
+        self.steps = step_table(
+            idata["sample_stats"].to_dataset() if "sample_stats" in idata else xr.Dataset()
+        )
+        self.findings = [
+            *chain_findings(self._draws, self.parameters),
+            *step_findings(self.steps, self.parameters, size),
+        ]
+        self.ok = not self.findings
+
+    @property
+    def verdict(self) -> str:
+        if not self.ok:
+            faults = dict.fromkeys(finding.fault for finding in self.findings)
+            return f"Do not use these draws yet: {', '.join(faults)}."
+        ess = self.parameters[["ess_bulk", "ess_tail"]].min(axis=None)
+        r_hat = self.parameters["r_hat"].max()
+        return f"No problem found: R-hat is at most {r_hat:.3f}, and ESS at least {ess:.0f}."
+
+    def _tables(self, render: str) -> list[str]:
+        formats = dict.fromkeys(["ess_bulk", "ess_tail"], "{:.0f}".format) | {"r_hat": "{:.3f}".format}
+        tables = [(self.parameters, formats), (self.steps, {})]
+        options = {"float_format": "{:.3g}".format}
+        return [getattr(table, render)(formatters=f, **options) for table, f in tables if len(table)]
+
+    @property
+    def _note(self) -> str:
+        return f"Not checked: {', '.join(self._skipped)}. Name them in `var_names`." * bool(
+            self._skipped
+        )
+
+    def __repr__(self) -> str:
+        findings = "\n".join([self.verdict, *(f"- {finding}" for finding in self.findings)])
+        return "\n\n".join([findings, *self._tables("to_string"), self._note]).rstrip()
+
+    def _repr_html_(self) -> str:
+        findings = "".join(f"<li>{html.escape(str(finding))}</li>" for finding in self.findings)
+        tables = "<br>".join(self._tables("to_html"))  # pandas escapes the labels
+        verdict, note = html.escape(self.verdict), html.escape(self._note)
+        content = f"<p><b>{verdict}</b></p><ul>{findings}</ul>{tables}<p>{note}</p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+    def save(self, path: str | PathLike) -> None:
+        """Write one self-contained HTML page, with plots of the slowest parameters."""
+        import matplotlib.pyplot as plt  # choosing a backend is slow, and most uses need none
+
+        slowest = self.parameters["ess_bulk"].fillna(0).sort_values().index
+        moving = [
+            p for p in slowest if (np.ptp(self._draws.sel(parameter=p).to_numpy(), axis=1) > 0).all()
+        ]
+        sections = []
+        for title, plot, labels in [
+            ("Traces", az.plot_trace, slowest),
+            ("Ranks", az.plot_rank, moving if self._draws.sizes["chain"] > 1 else []),
+            ("Autocorrelation", az.plot_autocorr, moving),
+        ]:
+            if not len(labels) or self._draws.sizes["draw"] < 8:
+                continue
+            # A DataTree's names cannot hold a slash.
+            named = {as_text(p).replace("/", "\u2215"): p for p in labels[:PLOTTED]}
+            draws = xr.Dataset(
+                {name: self._draws.sel(parameter=p, drop=True) for name, p in named.items()}
+            )
+            size = {"figsize": (13, 2.8 * -(-len(named) // 3)), "layout": "constrained"}
+            collection = plot(draws, backend="matplotlib", col_wrap=3, figure_kwargs=size)
+            figure = collection.get_viz("figure")
+            figure.savefig(image := io.BytesIO(), format="png", dpi=100)
+            plt.close(figure)
+            source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+            sections.append(
+                f'<h2>{title} of the slowest parameters</h2><img alt="{title}" src="{source}">'
+            )
+        head = f'<meta charset="utf-8"><title>Sampling report</title><style>{STYLE}</style>'
+        body = f"<h1>Sampling report</h1>{self._repr_html_()}{''.join(sections)}"
+        Path(path).write_text(
+            f'<!DOCTYPE html><html lang="en"><head>{head}</head><body>{body}</body></html>', "utf-8"
+        )
+
+
+def report(idata: xr.DataTree, var_names: Sequence[str] | None = None) -> Report:
+    """Diagnose any PyMC run. By default, variables per subject or over 100 elements are left out."""
+    return Report(idata, var_names)

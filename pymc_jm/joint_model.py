@@ -187,7 +187,7 @@ class JointModel(Predictions):
 
     def simulate(
         self,
-        parameters: xr.DataTree | Mapping[str, Any],
+        parameters: xr.DataTree | MLFit | Mapping[str, Any],
         *,
         draw: tuple[int, int] | None = None,
         n_subjects: int | None = None,
@@ -200,7 +200,7 @@ class JointModel(Predictions):
         Parameters
         ----------
         parameters
-            Values by their names in the posterior, or a result from which one draw is taken.
+            Values by their names in the posterior, an `MLFit`, or a result to take one draw from.
         draw
             The (chain, draw) position to take; by default a random one.
         n_subjects
@@ -214,6 +214,8 @@ class JointModel(Predictions):
         rng = np.random.default_rng(random_seed)
         if isinstance(parameters, xr.DataTree):
             parameters = posterior_draw(self._posterior(parameters), draw, rng)
+        elif isinstance(parameters, MLFit):
+            parameters = parameters.values | parameters.derived
         values = checked_values(self._spec, self.pymc, parameters)
         design = {"n_subjects": n_subjects, "visit_times": visit_times, "follow_up": follow_up}
         return simulate(self._spec, values, rng, **design)  # type: ignore[arg-type]

@@ -91,7 +91,7 @@ def test_penalised_baseline_counts_its_effective_degrees_of_freedom():
     assert stiff.df + 0.5 < usual.df < loose.df - 0.5
     assert stiff.log_likelihood < usual.log_likelihood < loose.log_likelihood
     assert model.fit_ml().log_likelihood == pytest.approx(usual.log_likelihood, abs=1e-4)
-    assert len(model.simulate(usual.values | {"random_corr": np.eye(2)}, random_seed=1).subjects) == 312
+    assert len(model.simulate(usual, random_seed=1).subjects) == 312
 
 
 # By JM 1.5-2 (Rizopoulos): log-likelihood; then estimates and standard errors of the fixed effects,

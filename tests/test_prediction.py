@@ -248,3 +248,28 @@ def test_standardised_survival():
         )
         rate = np.exp(-4 + 0.02 * S["age"].to_numpy() + 0.7 * (0.5 + treated + 0.8 * nodes[:, None]))
         assert_mean(found["survival"], [1, np.average(np.exp(-5 * rate).mean(1), weights=weights)])
+
+
+def test_effects_follow_parameters_that_differ_widely():
+    """Under a strong association and a weak marker, the effects' posterior ends at a steep wall."""
+    event = jm.Event("Surv(end, status == 'dead') ~ shared(y)", baseline="exponential")
+    model = joint(V, S, "y ~ 1 + (1 | id)", event)
+    base = {"y_beta": [1.0], "y_sigma": 6.0, "random_corr": [[1.0]], "death_log_baseline": -2.0}
+    draws = [
+        base | {"random_sd": [sd], "death_alpha": [a]}
+        for sd, a in [(1, 3), (0.1, -8), (2, -2), (0.5, 0)]
+    ]
+    found = model.fitted_curves(
+        as_result(model, draws * 1000), [1.0], ids=[1, 2], draws=None, random_seed=1
+    )
+    for k, values in enumerate(draws):
+        b = values["random_sd"][0] * np.linspace(-8, 8, 4001)
+        hazard = np.exp(-2 + values["death_alpha"][0] * b)
+        for subject in S[:2].itertuples():
+            weight = stats.norm.pdf(b, 0, values["random_sd"][0]) * np.exp(-hazard * subject.end)
+            weight *= hazard ** (subject.status == "dead")
+            weight *= stats.norm.pdf(V["y"][V["id"] == subject.id].mean(), 1 + b, 6 / 2)
+            own = found.sel(subject=subject.id).isel(draw=slice(k, None, 4))
+            assert_mean(own["value"], 1 + np.average(b, weights=weight))
+            assert_mean(own["hazard"], np.average(hazard, weights=weight))
+            assert own["hazard"].max() * subject.end < 25

@@ -142,6 +142,13 @@ def test_scores_say_whether_they_are_apparent(model, idata, tables):
     }
 
 
+@pytest.mark.parametrize("labels", [{"dead": "Dead"}, {"dead": "deceased"}])
+def test_other_status_labels_are_refused(model, idata, labels):
+    visits, subjects = trial()
+    with pytest.raises(jm.DataError, match="'status'"):
+        model.score(idata, visits=visits, subjects=subjects.replace({"status": labels}), **WINDOW)
+
+
 def test_residuals(model, idata, tables):
     events = model.residuals(idata, "event", random_seed=1, progressbar=False)
     martingale = events["martingale"]

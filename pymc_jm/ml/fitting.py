@@ -91,6 +91,7 @@ def fit(
     return MLFit(
         estimates=estimates,
         values={rv.name: values[rv.name] for rv in parameters.rvs},
+        derived={v.name: values[v.name] for v in parameters.reported if v not in parameters.rvs},
         log_likelihood=integrated.total,
         df=_degrees_of_freedom(problem, y, information),
         subjects=len(integrated.by_subject),

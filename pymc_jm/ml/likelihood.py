@@ -11,7 +11,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.factors import factors_of
@@ -71,7 +71,6 @@ class MarginalLikelihood:
         read = parameters_of(model, self._sources + self._effects)
         self._rvs = free_variables(model, [rv for rv in read if rv not in self._effects])
         self._subject_index = dict(subject_index or {})
-        self._threads = ThreadpoolController()
 
         self._factors, penalty = (
             factors_of(model, self._sources + self._effects),
@@ -98,7 +97,7 @@ class MarginalLikelihood:
     @contextmanager
     def _computing(self) -> Iterator[None]:
         self._integral.target.follow_data()
-        with self._threads.limit(limits=1), np.errstate(all="ignore"):
+        with threadpool_limits(1), np.errstate(all="ignore"):
             yield
 
     def _problem(self, start: Mapping[str, Any], fixed: Mapping[str, Any]) -> Problem:

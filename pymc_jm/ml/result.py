@@ -28,8 +28,8 @@ class MLFit:
     ----------
     estimates
         `estimate`, `se`, and the 95% interval `lower`, `upper`, by ArviZ's labels.
-    values
-        The estimates of the free variables by name, as `start=` and `simulate` take them.
+    values, derived
+        The estimates by name: of the free variables, as `start=` takes them, and of deterministics.
     log_likelihood
         With all constants, and without any penalty.
     df
@@ -46,6 +46,7 @@ class MLFit:
 
     estimates: pd.DataFrame
     values: dict[str, np.ndarray]
+    derived: dict[str, np.ndarray]
     log_likelihood: float
     df: float
     subjects: int

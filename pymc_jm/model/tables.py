@@ -12,6 +12,7 @@ from pymc_jm.errors import DataError
 
 LOOKS_NUMERIC = r"\s*[<>≤≥=~'$€£(]*\s*[-+\u2212]?\s*[.,]?\d[\d.,\s'_]*([eE][-+]?\d+)?[%)]?\s*"
 LOOKS_LIKE_A_DATE = r"\s*\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
+INVISIBLE = r"\x1b\[[\d;]*m|</?[a-z]+>|[\s\x00-\x1f]"  # colour codes, HTML tags, spaces and controls
 
 
 def _few(values: Iterable[Any]) -> str:
@@ -68,16 +69,17 @@ def subject_ids(frame: pd.DataFrame, name: str, subject: str) -> pd.Index:
         return index
     if types.infer_dtype(index) != "string":
         raise DataError(f"Column {subject!r} of `{name}` must hold only text or only numbers.")
-    _refuse_lookalikes(ids.astype(str), f"Column {subject!r} of `{name}`")
+    refuse_lookalikes(ids.astype(str), f"Column {subject!r} of `{name}`")
     return index
 
 
-def _refuse_lookalikes(labels: pd.Series, where: str) -> None:
+def refuse_lookalikes(labels: pd.Series, where: str) -> None:
     distinct = pd.Series(labels.dropna().unique(), dtype=object)
-    plain = distinct.astype(str).str.normalize("NFKC").str.casefold().str.split().str.join(" ")
+    plain = distinct.astype(str).str.normalize("NFKC").str.casefold()
+    plain = plain.str.replace(INVISIBLE, "", regex=True).str.strip(".,;*_`'\"")
     if (alike := plain.duplicated(keep=False)).any():
         raise DataError(
-            f"{where} has labels that differ only by case or spaces: "
+            f"{where} has labels that differ only by case, spaces or stray marks: "
             f"{_few(distinct[plain[alike].sort_values().index])}. Spell each in one way."
         )
 
@@ -131,7 +133,7 @@ class Table:
         if kind != "categorical":
             column = column.map(str, na_action="ignore").astype("category")
             self._refuse_disguised(name, column)
-        _refuse_lookalikes(column, f"Column {name!r} of `{self.name}`")
+        refuse_lookalikes(column, f"Column {name!r} of `{self.name}`")
         return column.cat.remove_unused_categories()
 
     def _refuse_dates(self, name: str, bad: Any) -> None:

@@ -16,10 +16,13 @@ from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_ter
 from pymc_jm.prediction.curves import Values
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.sampling.moves import SubjectMove
+from pymc_jm.sampling.rule import Ratio
 
 type Array = np.ndarray
 
-TUNING_MOVES, MOVES = 20, 3
+TUNING_MOVES, JUMPS, MOVES = 20, 5, 2
+TAIL = 4  # the degrees of freedom of a jump
+MAX_OFFSET = 1.5  # in SDs, from the approximation's mean to the mode, before it is refitted
 
 
 class HistoryLikelihood:
@@ -66,11 +69,32 @@ class HistoryLikelihood:
         move, u = SubjectMove(target), np.zeros(target.shape)
         for k, values in enumerate(draws):
             target.condition_on(values)
-            state = target.evaluate(np.zeros(0), u)
+            state = _jump(target, u, rng)
             for remaining in range(MOVES + TUNING_MOVES * (k == 0), 0, -1):
                 state, _ = move(state, rng, tune=remaining > MOVES)
             u = state.u
             yield state.effects[0]
+
+
+def _jump(target: "_Conditional", u: Array, rng: np.random.Generator) -> State:
+    """Independent Student's t proposals, accepted for each subject on its own.
+
+    A hazard gives the posterior a steep wall, behind which gradient moves stick, and a long tail.
+    """
+    width, count = u.shape
+
+    def log_densities(u: Array) -> Array:
+        proposal = -(TAIL + width) / 2 * np.log1p((u**2).sum(axis=0) / TAIL)
+        return np.array([target.at(u).subject_density[:-1], proposal])
+
+    current = log_densities(u)
+    for _ in range(JUMPS):
+        candidate = rng.standard_normal(u.shape) / np.sqrt(rng.chisquare(TAIL, count) / TAIL)
+        proposed = log_densities(candidate)
+        ratio = Ratio(proposed[0] - current[0], 0.0, current[1] - proposed[1])
+        accepted = ratio.accepts(rng.random(count)) | ~np.isfinite(current[0])
+        u, current = np.where(accepted, candidate, u), np.where(accepted, proposed, current)
+    return target.at(u)
 
 
 def prior_root(values: Values) -> Array:
@@ -87,14 +111,18 @@ class _Conditional:
         self.shape = width, _ = len(middle["random_sd"]), count
         self._no_jacobian = np.zeros(count)
         self._use(middle)
-        self._mean, self._root = np.zeros((count, width)), np.tile(np.eye(width), (count, 1, 1))
-        subjects = Subjectwise(lambda u: self.evaluate(np.zeros(0), u), np.ones(width))
-        mode, factor = find_modes(subjects, self._mean)
+        factor = self._fit()
         inverse = np.linalg.inv(self._scale)
-        self._centre, self._curvature = (
-            mode.effects[0],
-            inverse.T @ (factor @ factor.mT - np.eye(width)) @ inverse,
-        )
+        self._centre = self._mean @ self._scale.T
+        self._curvature = inverse.T @ (factor @ factor.mT - np.eye(width)) @ inverse
+
+    def _fit(self) -> Array:
+        """Find the modes at the present values; returns the Cholesky factors of the precisions."""
+        width, count = self.shape
+        self._mean, self._root = np.zeros((count, width)), np.tile(np.eye(width), (count, 1, 1))
+        mode, factor = find_modes(Subjectwise(self.at, np.ones(width)), self._mean)
+        self._mean, self._root = mode.u.T, np.linalg.inv(factor).mT
+        return factor
 
     def _use(self, values: Values) -> None:
         self._arguments = [*(values[name] for name in self._likelihood.names), *self._data]
@@ -108,6 +136,11 @@ class _Conditional:
         precision = np.eye(len(scale)) + scale.T @ self._curvature @ scale
         self._root = np.linalg.inv(np.linalg.cholesky(precision)).mT
         self._mean = np.einsum("nij,nj->ni", self._root, np.einsum("nji,nj->ni", self._root, pull))
+        if not (self.at(np.zeros(self.shape)).subject_gradient ** 2).sum(axis=0).max() < MAX_OFFSET**2:
+            self._fit()
+
+    def at(self, u: Array) -> State:
+        return self.evaluate(np.zeros(0), u)
 
     def evaluate(self, x: Array, u: Any = None) -> State:
         z = self._mean + np.einsum("nij,jn->ni", self._root, u)

@@ -16,7 +16,7 @@ from pymc_jm.model.options import check_choice
 from pymc_jm.model.reading import check_columns, linked_tables, subjects_of_long_table, timed_visits
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.syntax import column_names
-from pymc_jm.model.tables import Table
+from pymc_jm.model.tables import Table, refuse_lookalikes
 
 
 @dataclass(frozen=True)
@@ -165,6 +165,18 @@ class NewTables:
         spells = {
             e.name: read_spells(e.name, e.formula, self._rows(e, e.formula.outcome)) for e in events
         }
+        for name, own in spells.items():
+            fitted = self.spec.events[name].spells.rows.frame
+            for column, labels in own.rows.frame.select_dtypes("category").items():
+                known = fitted[column].unique().tolist()
+                refuse_lookalikes(
+                    pd.Series([*known, *labels.unique()]), f"Column {column!r}, with the fit's,"
+                )
+                own.rows.refuse(
+                    ~labels.isin(known) & ~own.happened.any(),
+                    f"Nobody has event {name!r}, and {column!r} has labels other than {known}",
+                    "Use the labels of the fit.",
+                )
         return spells, end_of_follow_up(spells, self._by_subject([]))
 
     def _visits(self, landmark: np.ndarray) -> Table:

@@ -124,5 +124,7 @@ def plot_marker_check(checks: xr.DataTree, name: str, label: str, options: dict)
 def plot_event_check(checks: xr.DataTree, time_label: str, options: dict) -> PlotCollection:
     collection, axes = _predictive(plot_ppc_censored, checks, "event_time", options)
     last = float(checks["observed_data"]["event_time"].max())
-    axes.set(xlim=(0, last), xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free")
+    axes.set(
+        xlim=(0, 0.999 * last), xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free"
+    )
     return collection

@@ -162,6 +162,19 @@ def test_random_walk_learns_a_correlated_shape():
     assert_moments(idata.posterior["x"][..., 0], 0, 10)
 
 
+@pytest.mark.parametrize("tune", [0, 100])
+def test_step_function_of_the_effects(tune):
+    """No probe can see which subject a flat term belongs to, until a move crosses its step."""
+    with pm.Model():
+        b = pm.Normal("b", shape=5, initval=np.ones(5))
+        pm.Potential("bound", pm.math.switch(b > -1, 0, -np.inf).sum())
+        idata = sample(jm.steps(b, **PYTHON_MODE), 1000, tune=tune)
+    assert idata.posterior["b"].min() > -1
+    assert_moments(
+        idata.posterior["b"][..., 3], *np.array(stats.truncnorm.stats(-1, np.inf)) ** [1, 0.5]
+    )
+
+
 def test_dims_model():
     with pm.Model(coords={"subject": range(N), "visit": range(2)}):
         b = pmd.Normal("b", pmd.Normal("mu", 0, 2), pmd.HalfNormal("sd"), dims="subject")

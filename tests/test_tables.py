@@ -88,6 +88,12 @@ def test_missing_marker_leaves_out_that_markers_row_alone():
     assert "120 rows used, from 30 subjects\n" in repr(model)
 
 
+def test_print_shows_which_labels_count_as_censored():
+    assert "not the event, by status: 8 'alive', 7 'moved', 1 'died'" in repr(
+        joint(V, changed(S, 0, status="died"))
+    )
+
+
 FITTED = {
     "no measurement": (V[V["id"] != 3], S, 116),
     "no measurement, long": (pd.concat([LONG[LONG["id"] != 3], S[2:3]]), None, 116),

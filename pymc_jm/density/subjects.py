@@ -1,6 +1,7 @@
 """Which subject each term of a model's density belongs to, found by probing the graph."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -13,26 +14,30 @@ from pymc_jm.errors import ModelError
 NOBODY = -1  # the owner of a term that no subject's effects change
 
 
+class Probe(NamedTuple):
+    point: Point
+    shifted: Point  # other values of the random effects
+
+
 def find_owners(
     model: pm.Model,
     factors: Sequence[Factor],
     effects: Sequence[TensorVariable],
-    points: Sequence[Point],
+    probes: Sequence[Probe],
+    known: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
-    """For each factor, the subject that each of its terms depends on at any of the points.
+    """For each factor, the subject that each of its terms depends on in any of the probes.
 
     Subjects are shifted in the patterns of their index's binary digits. A term of one subject
     changes under a pattern or its complement, which spells out the index. A term that changes
     under both couples subjects.
     """
     evaluate = point_function(model, [factor.terms.ravel() for factor in factors])
-    subjects = np.arange(len(points[0][effects[0].name]))
-    rng = np.random.default_rng(0)
-    ones: list = [0] * len(factors)
-    zeros: list = [0] * len(factors)
-    for point in points:
+    subjects = np.arange(len(probes[0].point[effects[0].name]))
+    ones: list = [np.where(owner == NOBODY, 0, owner) for owner in known] or [0] * len(factors)
+    zeros: list = [np.where(owner == NOBODY, 0, ~owner) for owner in known] or [0] * len(factors)
+    for point, shifted in probes:
         before = evaluate(point)
-        shifted = {b.name: point[b.name] + rng.uniform(0.01, 0.1, point[b.name].shape) for b in effects}
         for digit in range(max(1, int(subjects[-1]).bit_length())):
             for seen, bit in (ones, 1), (zeros, 0):
                 chosen = (subjects >> digit) & 1 == bit
@@ -55,15 +60,17 @@ def find_owners(
     return [np.where(one | zero, one, NOBODY) for one, zero in zip(ones, zeros, strict=True)]
 
 
-def scattered_points(model: pm.Model, point: Point) -> list[Point]:
-    """Points near and far from `point`: at a special one, such as alpha = 0, terms stand still."""
+def random_probes(model: pm.Model, effects: Sequence[TensorVariable], point: Point) -> list[Probe]:
+    """Near and far from `point`: at a special one, such as alpha = 0, terms stand still."""
     rng = np.random.default_rng(0)
-    continuous = model.continuous_value_vars
-    return [
-        point
-        | {
-            v.name: np.asarray(point[v.name] + spread * rng.uniform(-1, 1, point[v.name].shape), v.dtype)
-            for v in continuous
+
+    def moved(start: Point, values: Sequence[TensorVariable], low: float, high: float) -> Point:
+        return {
+            v.name: np.asarray(start[v.name] + rng.uniform(low, high, start[v.name].shape), v.dtype)
+            for v in values
         }
-        for spread in (1e-4, 0.5)
+
+    points = [
+        point | moved(point, model.continuous_value_vars, -spread, spread) for spread in (1e-4, 0.5)
     ]
+    return [Probe(start, moved(start, effects, 0.01, 0.1)) for start in points]

@@ -18,7 +18,7 @@ from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on
 from pymc_jm.density.scales import is_cholesky
-from pymc_jm.density.subjects import find_owners, scattered_points
+from pymc_jm.density.subjects import Probe, find_owners, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
 
@@ -90,7 +90,6 @@ class Target:
         carried_values = self.effects.values if self.effects else []
         self._names = [v.name for v in self.own.values + self.others.values + carried_values]
         self.rest = self.others.pack(point)
-        self._context: tuple[np.ndarray, ...] = ()
         self._data = [v for v in graph_inputs(graph.outputs) if isinstance(v, SharedVariable)]
         if self.effects:
             self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
@@ -141,18 +140,26 @@ class Target:
             if all(old.shape == new.shape and old.tobytes() == new.tobytes() for old, new in pairs):
                 return
             self.origin = self.model.initial_point(random_seed=0)
-        self.probe([self.origin])
-        self._probed_data = data
-
-    def probe(self, points: Sequence[Point]) -> None:
-        """Find each term's subject around the points, and start from no approximation."""
         assert self.effects
-        near = [moved for point in points for moved in scattered_points(self.model, point)]
-        self.owners = find_owners(self.model, self.subject_factors, self.effects.values, near)
-        self.shape = self.effects.width, len(points[0][self.effects.values[0].name])
+        self._probed_data = data
+        probes = random_probes(self.model, self.effects.values, self.origin)
+        self._first_owners = find_owners(self.model, self.subject_factors, self.effects.values, probes)
+        self.shape = self.effects.width, len(self.origin[self.effects.values[0].name])
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all that a chain or a search has learnt."""
+        self.owners = [owner.copy() for owner in self._first_owners]
         self.weights = np.ones(self.shape[1] + 1)  # of each subject, then of the terms of nobody
         self._included = np.ones(len(self.owners))
         self.use(self.identity())
+
+    def probe(self, move: Probe) -> None:
+        """Add the dependences that a move exposed."""
+        assert self.effects
+        self.owners = find_owners(
+            self.model, self.subject_factors, self.effects.values, [move], self.owners
+        )
 
     @contextmanager
     def restricted(self, sources: Sequence[TensorVariable]) -> Iterator[None]:
@@ -178,14 +185,15 @@ class Target:
 
     def use(self, approximation: Approximation) -> None:
         self.approximation = approximation
-        self._context = (*approximation, *self.owners)
 
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
         if u is None:
             density, jacobian, *outputs = self._function(x, self.rest)
             return State(x, None, float(density), float(jacobian), *outputs)
         weighting = (self._included, self.weights) if self._is_weighted else ()
-        density, jacobian, *outputs = self._function(x, u, self.rest, *self._context, *weighting)
+        density, jacobian, *outputs = self._function(
+            x, u, self.rest, *self.approximation, *self.owners, *weighting
+        )
         return State._make([x, u, float(density), float(jacobian), *outputs[:6], outputs[6:]])
 
     def locate(self, point: Point) -> list[np.ndarray]:

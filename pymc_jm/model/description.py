@@ -14,6 +14,7 @@ from pymc_jm.model.events import EventModel
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
+from pymc_jm.model.syntax import column_names
 
 FORMAT = 1
 KEY = "pymc_jm_model"
@@ -130,6 +131,12 @@ def in_words(spec: Specification, priors: Priors) -> str:
         count += f"; {len(event.baseline.knots) - 1} baseline segments" * event.baseline.takes_knots
         count += f"; {len(event.strata)} strata" * bool(event.formula.strata)
         lines += [f"  {name} ({event.options.baseline} baseline): {event.formula.text}", f"    {count}"]
+        statuses = spells.rows.frame.loc[~spells.happened, column_names(event.formula.status)]
+        for column, labels in statuses.select_dtypes("category").items():
+            counts = labels.cat.remove_unused_categories().value_counts().items()
+            lines += [
+                f"    not the event, by {column}: {', '.join(f'{n} {label!r}' for label, n in counts)}"
+            ]
     if varying := [column for column, history in cohort.histories.items() if len(history.changes)]:
         lines += ["", "Time-varying covariates, carried forward from visits"]
         lines += [f"  {c} (missing at {cohort.visits.frame[c].isna().sum()} visits)" for c in varying]

@@ -4,7 +4,9 @@ import numpy as np
 
 from pymc_jm.density.carry import fit_carry
 from pymc_jm.density.graphs import Point
+from pymc_jm.density.subjects import Probe
 from pymc_jm.density.target import State, Target
+from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Proposal
 from pymc_jm.proposals.tuning import worst_autocorrelation
 from pymc_jm.sampling import startup
@@ -12,6 +14,7 @@ from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, Sub
 
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
 MAX_SWEEPS = 8
+MAX_SURPRISES = 50  # in one move
 
 
 class Chain:
@@ -28,11 +31,11 @@ class Chain:
         searches: bool,
     ) -> None:
         self.target, self.tune = target, tune
-        self._searches = searches and target.effects is not None and target.own.size > 0
+        self._searches = (searches or not tune) and target.effects is not None and target.own.size > 0
         self.moves: list[SubjectMove | ParameterMove] = []
         if target.effects:
             target.follow_data()
-            target.use(target.identity())
+            target.reset()
         if moves_subjects:
             self.moves.append(SubjectMove(target))
         if proposal:
@@ -58,11 +61,7 @@ class Chain:
         for _ in range(self.sweeps):
             outcomes = []
             for k, move in enumerate(self.moves):
-                try:
-                    state, outcome = move(state, rng, tune)
-                except MissedDependence:
-                    state = self._probe_again(self.target.write(state, point))
-                    state, outcome = move(state, rng, False)
+                state, outcome = self._move(move, state, point, rng, tune)
                 nonfinite[k] += outcome.nonfinite
                 outcomes.append(outcome._replace(nonfinite=nonfinite[k]))
         point = self.target.write(state, point)
@@ -117,8 +116,23 @@ class Chain:
             state, self._window = self._refit(anchor, state, point), []
         return state
 
-    def _probe_again(self, point: Point) -> State:
-        approximation = self.target.approximation
-        self.target.probe([self.target.origin, point])
-        self.target.use(approximation)
-        return self.target.read(point)
+    def _move(
+        self,
+        move: SubjectMove | ParameterMove,
+        state: State,
+        point: Point,
+        rng: np.random.Generator,
+        tune: bool,
+    ) -> tuple[State, Outcome]:
+        """Make the move. If it exposes a dependence, probe along it, which places or refuses that."""
+        target = self.target
+        for _ in range(MAX_SURPRISES):
+            try:
+                return move(state, rng, tune)
+            except MissedDependence as missed:
+                assert target.effects
+                here, there = target.write(state, point), target.write(missed.args[0], point)
+                target.probe(Probe(here, {v.name: there[v.name] for v in target.effects.values}))
+                state = target.evaluate(state.x, state.u)
+        names = list(dict.fromkeys(factor.source.name for factor in target.subject_factors))
+        raise ModelError(f"One of the factors {names} couples subjects. Leave these effects to NUTS.")

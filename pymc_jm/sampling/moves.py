@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 class MissedDependence(Exception):
-    """Accepting some subjects changed the terms of others."""
+    """Subjects' moves changed terms that were not known to be theirs. Its argument is the candidate."""
 
 
 class ParameterMove:
@@ -98,6 +98,8 @@ class SubjectMove:
         kicks = self._kick.size * 0.3 if rng.random() < 0.05 else self._kick.size
         u = _leap(state.u, state.subject_gradient, rng.standard_normal(state.u.shape), kicks)
         candidate = self.target.evaluate(state.x, u)
+        if candidate.subject_density[-1] != state.subject_density[-1] and np.isfinite(state.log_density):
+            raise MissedDependence(candidate)  # as by a step function, which is flat to a probe
         ratio = self.ratio(state, candidate, kicks)
         accepted = ratio.accepts(rng.random(len(kicks)))
         count, moved = len(kicks), np.count_nonzero(accepted)
@@ -149,4 +151,4 @@ def _check_independence(current: State, candidate: State, mixed: State, accepted
     """A probe can miss a dependence, so see that the accepted subjects' changes are the only ones."""
     expected = np.where(np.append(accepted, False), candidate.subject_density, current.subject_density)
     if (np.abs(mixed.subject_density - expected) > 1e-8 * (1 + np.abs(expected))).any():
-        raise MissedDependence
+        raise MissedDependence(candidate)

@@ -1,12 +1,14 @@
 """From a chain's first point to a dispersed one near the mode that it leads to."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from pymc_jm.density.carry import fit_carry
 from pymc_jm.density.differences import inverse_curvature_root
 from pymc_jm.density.newton import newton_step, shortened
 from pymc_jm.density.target import State, Target
-from pymc_jm.sampling.moves import SubjectMove
+from pymc_jm.sampling.moves import MissedDependence, SubjectMove
 
 MAX_ROUNDS = 40
 
@@ -15,7 +17,9 @@ def _anchored(target: Target, state: State, rng: np.random.Generator) -> State:
     """Refit the carry at the state, and draw the effects afresh."""
     fit_carry(target, state.x, state)
     state = target.evaluate(state.x, np.zeros_like(state.u))
-    return SubjectMove(target)(state, rng, tune=False)[0]
+    with suppress(MissedDependence):  # the chain's own moves will meet it too, and probe again
+        state, _ = SubjectMove(target)(state, rng, tune=False)
+    return state
 
 
 def jitter(target: Target, state: State, rng: np.random.Generator) -> State:

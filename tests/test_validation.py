@@ -217,7 +217,7 @@ def test_pbc_agrees_with_jmbayes2():
     idata = model.fit(random_seed=1, quiet=True)
     risk = model.predict_event(idata, landmark=5, times=[6, 7, 8, 10], draws=None, random_seed=1)["risk"]
     risk = risk.sel(subject=[2, 25], event="death").mean(("chain", "draw"))
-    score = model.score(idata, landmark=5, horizon=8)
+    score = model.score(idata, landmark=5, horizon=8, draws=None)
     print(risk.to_numpy(), score)
     np.testing.assert_allclose(
         risk, [[0.067, 0.152, 0.254, 0.475], [0.008, 0.017, 0.027, 0.046]], atol=0.03

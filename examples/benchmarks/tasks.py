@@ -3,6 +3,7 @@
 import argparse
 import time
 import tracemalloc
+import warnings
 from collections.abc import Callable
 from statistics import median
 
@@ -65,6 +66,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--subjects", type=int, default=50_000, help="for the large maximum likelihood")
     count = parser.parse_args().subjects
+    warnings.simplefilter("error", jm.ConvergenceWarning)  # only clean fits count
     with threadpool_limits(1):
         on_pbc()
         report(f"fit_ml, {count:,} subjects", built_weibull(*simulated_trial(count)).fit_ml, 1)

@@ -131,7 +131,11 @@ def test_stored_description_is_never_evaluated(model, idata, tmp_path):
 
 @pytest.mark.parametrize("cores", [1, 2])
 @pytest.mark.filterwarnings("ignore::pymc_jm.ConvergenceWarning")
-def test_interrupt_keeps_the_draws(model, idata, cores):
+def test_interrupt_keeps_the_draws(model, idata, cores, request):
+    # A shell starts background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt_soon(trace, draw):
         if (draw.chain, draw.draw_idx) == (0, 500):
             threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()

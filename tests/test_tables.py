@@ -66,6 +66,15 @@ def test_relabelled_ids():
     assert not list(_differences(*(json.loads(m._description) for m in (model, CLEAN)), ""))
 
 
+def test_centred_columns_describe_the_same_model_in_any_order():
+    formulas = (
+        "center(1e6 * y) ~ t + (1 | id)",
+        "Surv(end, status == 'dead') ~ center(1e6 * age) + value(y)",
+    )
+    models = joint(V, S, *formulas), joint(*both(lambda t: t.assign(id=t["id"] * 7 % 31)), *formulas)
+    assert not list(_differences(*(json.loads(m._description) for m in models), ""))
+
+
 def test_tables_are_left_as_they_were():
     visits, subjects = SAME["empty rows"]
     copies = visits.copy(), subjects.copy()

@@ -11,7 +11,7 @@ import xarray as xr
 
 from pymc_jm.errors import ResultError
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.markers import MarkerModel, stable_mean
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.syntax import column_names
@@ -31,7 +31,7 @@ def _describe_marker(marker: MarkerModel) -> dict[str, Any]:
         "response": {"levels": marker.response_levels, "transforms": marker.response_state},
         "fixed": marker.fixed.describe(),
         "random": [design.describe() for design in marker.random],
-        "data": {"rows": len(marker.y), "mean": marker.y.mean(), "sd": marker.y.std()},
+        "data": {"rows": len(marker.y), "mean": stable_mean(marker.y), "sd": marker.y.std()},
     }
 
 

@@ -14,7 +14,7 @@ from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.columns import ONE, Column, LinearArrays, factorise, marker_columns
 from pymc_jm.model.design import Design, refuse_collinear
 from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.markers import MarkerModel, stable_mean
 from pymc_jm.model.options import Event, check_choice
 from pymc_jm.model.quadrature import cut
 from pymc_jm.model.syntax import Association, EventFormula, column_names
@@ -172,7 +172,7 @@ class EventModel:
         return levels, spreads
 
     def _choose_centre(self, given: Mapping[str, float]) -> dict[str, float]:
-        means = np.r_[self.w.mean(axis=0), self.term_levels.mean(axis=0)]
+        means = stable_mean(np.hstack([self.w, self.term_levels]))
         centre = dict(zip(self.gamma_labels + self.alpha_labels, means.tolist(), strict=True))
         if self.is_weibull:
             if "time" in centre:

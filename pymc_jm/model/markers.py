@@ -53,7 +53,10 @@ class MarkerModel:
         refuse_collinear(self.z, self.random_labels, f"the random effects of {name!r}")
 
         # Rough sizes on the scale of the linear predictor, for default priors and centring.
-        self.level, self.spread = self.family.link(self.y.mean()), self.family.spread(self.y)
+        self.level, self.spread = (
+            self.family.link(float(stable_mean(self.y))),
+            self.family.spread(self.y),
+        )
         self.effect_spreads = self.spread * np.sqrt((whitening(self.z) ** 2).sum(axis=1))
 
     def is_measured(self, visits: Table) -> np.ndarray:
@@ -97,6 +100,12 @@ class MarkerModel:
 
     def rows_design(self, frame: pd.DataFrame) -> np.ndarray:
         return np.hstack([design(frame) for design in [self.fixed, *self.random]])
+
+
+def stable_mean(columns: np.ndarray) -> np.ndarray:
+    """Exactly 0 for centred data, whose rounding error would differ with the order of the rows."""
+    mean = columns.mean(axis=0)
+    return np.where(np.abs(mean) < 1e-7 * columns.std(axis=0), 0.0, mean)
 
 
 def whitening(matrix: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Population parameters by name on their natural scale, and as the optimisers' coordinates."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from scipy.linalg import qr
 from pymc_jm.density.graphs import Point, plain
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
+from pymc_jm.labels import element_labels
 from pymc_jm.ml.factors import parameters_of
 
 type Values = dict[str, np.ndarray]
@@ -97,11 +97,9 @@ def _stored(model: pm.Model, rv: TensorVariable) -> TensorVariable:
 
 
 def _labels(model: pm.Model, variable: TensorVariable, shape: Sequence[int]) -> list[str]:
-    """As ArviZ writes them."""
     dims = [*(model.named_vars_to_dims.get(variable.name) or ()), *[None] * len(shape)]
     axes = [model.coords.get(dim) or range(size) for dim, size in zip(dims, shape, strict=False)]
-    cells = [", ".join(map(str, cell)) for cell in itertools.product(*axes)]
-    return [f"{variable.name}[{cell}]" for cell in cells] if shape else [variable.name]
+    return element_labels(variable.name, axes)
 
 
 class Free:

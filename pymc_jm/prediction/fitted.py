@@ -13,7 +13,7 @@ from pymc_jm.prediction.curves import Exposure, Trajectory, Values, first_passag
 from pymc_jm.prediction.dynamic import STEPS, exposures, time_grid, trajectories
 from pymc_jm.prediction.effects import prior_root
 from pymc_jm.prediction.histories import Histories
-from pymc_jm.prediction.predictor import BATCH, Predictor, Quantities
+from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches
 
 
 def baseline_hazard(spec: Specification, posterior: xr.Dataset, times: np.ndarray) -> xr.Dataset:
@@ -57,11 +57,6 @@ def fitted_curves(predictor: Predictor, histories: Histories, times: np.ndarray)
     return predictor.dataset(arrays, subject=histories.ids.tolist(), **coords)
 
 
-def _batches(histories: Histories) -> list[Histories]:
-    everyone = np.arange(len(histories.ids))
-    return [histories.take(everyone[first : first + BATCH]) for first in everyone[::BATCH]]
-
-
 def _new_effects(predictor: Predictor, values: Values, count: int) -> np.ndarray:
     root = prior_root(values)
     return predictor.rng.standard_normal((count, len(root))) @ root.T
@@ -84,7 +79,7 @@ def standardised_curves(
     grid = time_grid(spec, times, times.max())
     grid, wanted = np.r_[first, np.maximum(grid, first)], np.searchsorted(grid, times)
     risk: np.ndarray = np.zeros((len(predictor.draws), len(spec.events), len(times)))
-    for batch in _batches(Histories.fitted(spec)):
+    for batch, _ in in_batches(Histories.fitted(spec)):
         start = _at_the_origin(batch)
         exposure = exposures(spec, start.under(scenario, spec), np.tile(grid, (len(batch.ids), 1)))
         for total, values in zip(risk, predictor.draws, strict=True):
@@ -166,7 +161,7 @@ def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray,
     spec, fitted = predictor.spec, Histories.fitted(predictor.spec)
     length = spec.cohort.end - fitted.entry
     grid, batches = np.linspace(0, length.max(), STEPS + 1), []
-    for batch in _batches(fitted):
+    for batch, _ in in_batches(fitted):
         count, edges = len(batch.ids), batch.entry[:, None] + grid
         exposure, drawn = exposures(spec, batch, edges), []
         for values in predictor.draws:

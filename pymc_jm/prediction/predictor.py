@@ -37,6 +37,14 @@ def as_values(posterior: xr.Dataset) -> list[Values]:
     return [{name: np.array(array[index], float) for name, array in arrays.items()} for index in order]
 
 
+def in_batches(histories: Histories) -> Iterator[tuple[Histories, np.ndarray]]:
+    """Each batch of subjects, with their positions."""
+    everyone = np.arange(len(histories.ids))
+    for first in everyone[::BATCH]:
+        chosen = everyone[first : first + BATCH]
+        yield histories.take(chosen), chosen
+
+
 class Predictor:
     """Posterior draws, ready to be combined with any subjects' histories."""
 
@@ -51,10 +59,9 @@ class Predictor:
         self, histories: Histories, prepare: Prepare, with_markers: bool = True
     ) -> Iterator[Iterator[Mapping[str, np.ndarray]]]:
         """For each batch, its quantities at each draw. `prepare` gets the batch and its positions."""
-        firsts = range(0, len(histories.ids), BATCH)
-        for first in track(firsts, "Predicting", disable=not self._progressbar or len(firsts) == 1):
-            chosen = np.arange(first, min(first + BATCH, len(histories.ids)))
-            batch = histories.take(chosen)
+        count = -(-len(histories.ids) // BATCH)
+        quiet = not self._progressbar or count == 1
+        for batch, chosen in track(in_batches(histories), "Predicting", count, disable=quiet):
             effects = self.likelihood.draw_effects(batch, self.draws, self.rng, with_markers)
             yield map(prepare(batch, chosen), self.draws, effects)
 

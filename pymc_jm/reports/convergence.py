@@ -1,6 +1,5 @@
 """What can be wrong with a set of chains, how to tell, and what to do."""
 
-import itertools
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,6 +8,8 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import xarray as xr
+
+from pymc_jm.labels import element_labels
 
 MAX_RHAT, MIN_ESS = 1.01, 400  # Vehtari and others (2021)
 MAX_STUCK = 60  # draws; at an acceptance of 0.23, a run this long has a chance of 2e-7
@@ -29,11 +30,11 @@ def as_rows(posterior: xr.Dataset) -> xr.DataArray:
     rows = {}
     for name, variable in posterior.items():
         values = variable.transpose("chain", "draw", ...)
-        cells = list(itertools.product(*(values[dim].to_numpy() for dim in values.dims[2:])))
-        flat = values.to_numpy().reshape(*values.shape[:2], len(cells)).astype(float)
+        labels = element_labels(str(name), [values[dim].to_numpy() for dim in values.dims[2:]])
+        flat = values.to_numpy().reshape(*values.shape[:2], len(labels)).astype(float)
         moves = ~(np.ptp(flat, axis=(0, 1)) <= 1e-12 * np.abs(flat).max(axis=(0, 1)))
         for k in np.flatnonzero(moves | ~moves.any()):
-            rows[f"{name}[{', '.join(map(str, cells[k]))}]" if cells[k] else str(name)] = flat[..., k]
+            rows[labels[k]] = flat[..., k]
     coords = {"chain": posterior["chain"], "draw": posterior["draw"], "parameter": list(rows)}
     return xr.DataArray(np.stack(list(rows.values()), axis=-1), coords, list(coords), name="value")
 

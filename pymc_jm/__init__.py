@@ -1,6 +1,6 @@
 """Joint models of repeated measurements and event times, for PyMC."""
 
-from pymc_jm import datasets, proposals
+from pymc_jm import datasets, kernels, proposals
 from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ConvergenceWarning, DataError, FormulaError, ModelError, ResultError
 from pymc_jm.joint_model import JointModel
@@ -31,6 +31,7 @@ __all__ = [
     "compute_log_likelihood",
     "datasets",
     "fit_ml",
+    "kernels",
     "proposals",
     "report",
     "steps",

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,26 +16,22 @@ from threadpoolctl import threadpool_limits
 
 from pymc_jm.errors import ConvergenceWarning, ResultError
 from pymc_jm.extension import Compiled, subject_variables
+from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.reports.convergence import as_rows, chain_findings, diagnostics
 from pymc_jm.sampling.methods import MetropolisStep, steps
+from pymc_jm.traces import Callback, Checkpoint, ReusableTrace, stop_after_interrupt
 
 RETUNE = 150
-MAX_STORED_EFFECTS = 250_000_000  # values, which take 2 GB
-
-
-class _ReusableTrace(NDArray):
-    """PyMC copies a given trace for each chain. NDArray's shallow copies would share their draws."""
-
-    def __copy__(self) -> NDArray:
-        shapes = {"var_shapes": self.var_shapes, "var_dtypes": self.var_dtypes}
-        return NDArray(model=self.model, vars=self.vars, fn=self.fn, **shapes)
+MAX_STORED_EFFECTS = 40_000_000  # values; PyMC holds them twice, in 640 MB
+GROUPS = "posterior", "sample_stats"
 
 
 class Fitter:
     def __init__(self, model: pm.Model, compiled: Compiled) -> None:
         self.model, self._cached = model, compiled
+        self._subjects, self._effects = (len(model.coords[dim]) for dim in ("subject", "effect"))
 
-    def _default_steps(self, options: dict[str, Any], is_resuming: bool) -> Sequence[BlockedStep]:
+    def _default_steps(self, options: dict[str, Any], searches: bool) -> Sequence[BlockedStep]:
         tuning = {name: options.pop(name) for name in ("target_accept", "sweeps") if name in options}
         compile_kwargs = resolve_backend_compile_kwargs(
             options.get("backend"), options.get("compile_kwargs")
@@ -47,7 +43,7 @@ class Fitter:
         )
         for step in chosen:
             assert isinstance(step, MetropolisStep)
-            step.searches = not is_resuming
+            step.searches = searches
         return chosen
 
     def _trace(self, names: Sequence[str]) -> NDArray:
@@ -57,51 +53,114 @@ class Fitter:
 
         def build() -> NDArray:
             variables = self.model.replace_rvs_by_values([self.model[name] for name in names])
-            return _ReusableTrace(model=self.model, vars=variables)
+            return ReusableTrace(model=self.model, vars=variables)
 
         return self._cached(tuple(names), build)
 
     def _default_names(self, total_draws: int) -> list[str]:
-        size = len(self.model.coords["subject"]) * len(self.model.coords["effect"]) * total_draws
-        if size > MAX_STORED_EFFECTS:
-            warnings.warn(
-                f"The draws of `b` would take {size * 8e-9:.0f} GB, so they are not stored. To store "
-                "them anyway, list `b` with the other variables in `var_names`.",
-                stacklevel=4,
-            )
-        return [v.name for v in self.model.unobserved_RVs if v.name != "b" or size <= MAX_STORED_EFFECTS]
+        keeps_b = self._subjects * self._effects * total_draws <= MAX_STORED_EFFECTS
+        return [v.name for v in self.model.unobserved_RVs if v.name != "b" or keeps_b]
+
+    def _refuse_too_large(self, total_draws: int, options: dict[str, Any]) -> None:
+        sizes = {
+            rv.name: np.prod(rv.type.shape) for rv in self.model.free_RVs if None not in rv.type.shape
+        }
+        parameters, values = sum(sizes.values()), self._subjects * self._effects
+        # In bytes for each value of b: the carry's slopes thrice in a refit, and its other arrays.
+        each_process = values * (24 * parameters + 150 * self._effects + 400)
+        stored = 16 * total_draws * (parameters + values * ("b" in options["var_names"]))
+        refuse_beyond_memory(
+            min(options["cores"], options["chains"]) * each_process + stored,
+            f"Sampling {self._subjects:,} subjects",
+            "Use fewer `cores` or `draws`, leave `b` out of `var_names`, or use fewer random effects.",
+        )
 
     def fit(self, draws: int, resume: xr.DataTree | None, options: dict[str, Any]) -> xr.DataTree:
-        if resume is not None:
-            options = self._resuming(resume, options)
+        idata = self._sample(draws, resume, options)
+        return idata if resume is None else _extended(resume, idata)
+
+    def _sample(
+        self, draws: int, after: xr.DataTree | None, options: dict[str, Any], *callbacks: Callback
+    ) -> xr.DataTree:
+        options = dict(options) if after is None else self._resuming(after, options)
         chains = options.setdefault("chains", 4)
         options.setdefault("cores", min(chains, os.cpu_count() or 1))
-        checks = options.pop("compute_convergence_checks", True)
+        total_draws = chains * (draws + (options.get("tune") or MetropolisStep.default_tune_steps))
+        options.setdefault("var_names", self._default_names(total_draws))
+        self._refuse_too_large(total_draws, options)
         if "step" not in options and "nuts_sampler" not in options:
-            options["step"] = self._default_steps(options, resume is not None)
-        if "var_names" not in options:
-            options["var_names"] = self._default_names(chains * draws)
+            # Without its effects, a chain cannot go on from where it was, only from near there.
+            options["step"] = self._default_steps(
+                options, after is None or "b" not in after["posterior"]
+            )
         if "step" in options and "trace" not in options:
             options["trace"] = self._trace(options["var_names"])
-            if options["cores"] == 1:
-                options["callback"] = _stop_after_interrupt(options.get("callback"))
+            callbacks += (stop_after_interrupt(),) * (options["cores"] == 1)
+        if callbacks := callbacks + tuple(filter(None, [options.get("callback")])):
+            options["callback"] = lambda **draw: [callback(**draw) for callback in callbacks]
         # Matrices here are small, and BLAS threads would only compete with the other chains.
         with threadpool_limits(1):
             idata = pm.sample(draws, model=self.model, compute_convergence_checks=False, **options)
-
         sizes = idata["posterior"].sizes
         if (sizes["chain"], sizes["draw"]) != (chains, draws):
             kept = f"{sizes['chain']} chain(s) of {sizes['draw']} draws"
-            warnings.warn(f"Sampling was interrupted, and {kept} were kept.", stacklevel=3)
-        if resume is not None:
-            idata = _extended(resume, idata)
-        if checks:
-            names = [rv.name for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
-            posterior = idata["posterior"].to_dataset()
-            rows = as_rows(posterior[[name for name in names if name in posterior] or list(posterior)])
-            if findings := " ".join(map(str, chain_findings(rows, diagnostics(rows)))):
-                warnings.warn(f"The fit has not converged. {findings}", ConvergenceWarning, stacklevel=3)
+            warnings.warn(f"Sampling was interrupted, and {kept} were kept.", stacklevel=4)
         return idata
+
+    def fit_with_checkpoints(
+        self,
+        draws: int,
+        checkpoint: Checkpoint,
+        check: Callable[[xr.DataTree], None],
+        options: dict[str, Any],
+    ) -> xr.DataTree:
+        """Bring each chain in the folder to `draws`: first those that have some, then the rest."""
+        if "nuts_sampler" in options or "trace" in options or isinstance(options.get("initvals"), list):
+            raise ResultError("`checkpoint` takes no `nuts_sampler`, `trace` or list of `initvals`.")
+        everyone = range(chains := options.get("chains", 4))
+        names = options.get("var_names") or self._default_names(
+            chains * (draws + MetropolisStep.default_tune_steps)
+        )
+
+        def saved() -> dict[int, xr.DataTree]:
+            stretches = {k: found for k in everyone if (found := checkpoint.stretches(k))}
+            for found in stretches.values():
+                for stretch in found:
+                    check(stretch)
+            return {k: _joined(found, "draw") for k, found in stretches.items()}
+
+        earlier = saved()
+        lengths = [earlier[k]["posterior"].sizes["draw"] if k in earlier else 0 for k in everyone]
+        names = next((list(run["posterior"].data_vars) for run in earlier.values()), names)
+        seed = get_random_generator(options.get("random_seed")).integers(2**32)
+        for group in (
+            [k for k in earlier if lengths[k] < draws],
+            [k for k in everyone if k not in earlier],
+        ):
+            if not group:
+                continue
+            own, after = options | {"chains": len(group), "var_names": names}, None
+            if earlier:  # these chains must not repeat the noise of any others
+                own["random_seed"] = np.random.default_rng([seed, *group, *lengths])
+            if group[0] in earlier:
+                after = _joined([earlier[k].isel(draw=[-1]) for k in group], "chain")
+                own = {name: x for name, x in own.items() if name not in ("initvals", "var_names")}
+            counts = [lengths[k] for k in group]
+            run = self._sample(draws - min(counts), after, own, checkpoint.writer(group, counts))
+            if run["posterior"].sizes["chain"] * run["posterior"].sizes["draw"] < len(group) * (
+                draws - min(counts)
+            ):
+                raise KeyboardInterrupt(
+                    f"Call `fit` again to go on from the draws in {checkpoint.folder}."
+                )
+        return _joined([run.isel(draw=slice(draws)) for run in saved().values()], "chain")
+
+    def warn_unconverged(self, idata: xr.DataTree) -> None:
+        names = [rv.name for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
+        posterior = idata["posterior"].to_dataset()
+        rows = as_rows(posterior[[name for name in names if name in posterior] or list(posterior)])
+        if findings := " ".join(map(str, chain_findings(rows, diagnostics(rows)))):
+            warnings.warn(f"The fit has not converged. {findings}", ConvergenceWarning, stacklevel=3)
 
     def _resuming(self, idata: xr.DataTree, options: dict[str, Any]) -> dict[str, Any]:
         posterior = idata["posterior"].to_dataset()
@@ -134,19 +193,14 @@ class Fitter:
         )
 
 
-def _stop_after_interrupt(callback: Any) -> Any:
-    """On one core, PyMC answers an interrupt by starting the next chain. This ends that one too."""
-    previous: list[NDArray] = []
-
-    def watch(trace: NDArray, draw: Any) -> None:
-        if draw.draw_idx == 0:
-            if any(len(earlier) < trace.draws for earlier in previous):
-                raise KeyboardInterrupt
-            previous.append(trace)
-        if callback:
-            callback(trace=trace, draw=draw)
-
-    return watch
+def _joined(runs: Sequence[xr.DataTree], dim: str) -> xr.DataTree:
+    """Runs one after another along "chain" or "draw", numbered afresh. Other groups are the last's."""
+    joined = runs[-1].copy()
+    for group in (group for group in GROUPS if all(group in run for run in runs)):
+        parts = [run[group].to_dataset().drop_vars(["chain", "draw"]) for run in runs]
+        whole = xr.concat(parts, dim, data_vars="all", join="exact")
+        joined[group] = whole.assign_coords({d: np.arange(whole.sizes[d]) for d in ("chain", "draw")})
+    return joined
 
 
 def _extended(earlier: xr.DataTree, later: xr.DataTree) -> xr.DataTree:
@@ -154,10 +208,4 @@ def _extended(earlier: xr.DataTree, later: xr.DataTree) -> xr.DataTree:
     if later["posterior"].sizes["chain"] < earlier["posterior"].sizes["chain"]:
         warnings.warn("Not every chain was extended, so the result is the earlier one.", stacklevel=4)
         return earlier
-    for group in "posterior", "sample_stats":
-        if group in earlier:
-            old, new = earlier[group].to_dataset(), later[group].to_dataset()
-            draws = old["draw"].to_numpy().max() + 1 + np.arange(new.sizes["draw"])
-            new = new.assign_coords(chain=old["chain"], draw=draws)
-            later[group] = xr.concat([old, new], "draw", data_vars="all", join="exact")
-    return later
+    return _joined([earlier, later], "draw")

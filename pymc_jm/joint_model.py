@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import xarray as xr
 
 from pymc_jm.cross_validation import cross_validate
 from pymc_jm.density.quadrature import Quadrature
-from pymc_jm.errors import ModelError
+from pymc_jm.errors import ModelError, ResultError
 from pymc_jm.extension import Compiled, refuse_extended, subject_variables
 from pymc_jm.fitting import Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
@@ -27,6 +29,7 @@ from pymc_jm.prediction.parameters import checked_values, posterior_draw
 from pymc_jm.prediction.simulation import Simulation, simulate
 from pymc_jm.predictions import Predictions
 from pymc_jm.reports.summary import summarise
+from pymc_jm.traces import Checkpoint
 
 
 class JointModel(Predictions):
@@ -103,7 +106,14 @@ class JointModel(Predictions):
         return in_words(self._spec, self._priors)
 
     def fit(
-        self, draws: int = 1000, *, resume: xr.DataTree | None = None, **options: Any
+        self,
+        draws: int = 1000,
+        *,
+        resume: xr.DataTree | None = None,
+        checkpoint: str | PathLike | None = None,
+        checkpoint_seconds: float = 60,
+        compute_convergence_checks: bool = True,
+        **options: Any,
     ) -> xr.DataTree:
         """Sample the posterior: four chains by default, on the available cores.
 
@@ -115,12 +125,24 @@ class JointModel(Predictions):
         resume
             An earlier result. Its chains go on after a short discarded re-tune, and the result
             holds the old draws and the new.
+        checkpoint
+            A folder, to which each chain adds its new draws every `checkpoint_seconds`. The same
+            call later goes on from there, until each chain has `draws`.
         options
             Arguments of `pm.sample`, or `target_accept` and `sweeps` of `jm.steps`.
         """
+        fitter, check = Fitter(self.pymc, self._compiled), partial(check_result, self._description)
         if resume is not None:
-            check_result(self._description, resume)
-        idata = Fitter(self.pymc, self._compiled).fit(draws, resume, options)
+            check(resume)
+        if checkpoint is None:
+            idata = fitter.fit(draws, resume, options)
+        elif resume is None:
+            folder = Checkpoint(checkpoint, checkpoint_seconds)
+            idata = fitter.fit_with_checkpoints(draws, folder, check, options)
+        else:
+            raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
+        if compute_convergence_checks:
+            fitter.warn_unconverged(idata)
         idata["posterior"].attrs[KEY] = self._description
         return idata
 

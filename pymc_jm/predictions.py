@@ -1,13 +1,14 @@
 """The methods of `JointModel` that predict, validate and check."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from arviz_plots import PlotCollection
 
 from pymc_jm.errors import DataError
 from pymc_jm.extension import Compiled, refuse_extended
@@ -22,6 +23,9 @@ from pymc_jm.prediction.effects import HistoryLikelihood
 from pymc_jm.prediction.histories import Histories, NewTables, entry_times, landmarks
 from pymc_jm.prediction.predictor import Predictor, as_values, thinned
 from pymc_jm.reports import plots
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
 
 type Times = Sequence[float] | np.ndarray
 
@@ -83,6 +87,10 @@ class Predictions:
         times[chosen] = landmarks(landmark, ids[chosen], self._spec)
         known = tables.until(times) if tables else Histories.fitted(self._spec)
         return known.take(chosen).at(times[chosen])
+
+    def _fitted(self, ids: Any) -> Histories:
+        histories = Histories.fitted(self._spec)
+        return histories if ids is None else histories.take(_positions(histories.ids, ids))
 
     def _times(self, times: Times) -> np.ndarray:
         return self._spec.within_follow_up(times, "`times`")
@@ -165,9 +173,17 @@ class Predictions:
         self, idata: xr.DataTree, times: Times, ids: Any = None, **sampling: Any
     ) -> xr.Dataset:
         """Draws of fitted subjects' marker `value` and `hazard`, given all their data and outcome."""
-        histories = Histories.fitted(self._spec)
-        histories = histories if ids is None else histories.take(_positions(histories.ids, ids))
-        return fitted.fitted_curves(self._predictor(idata, **sampling), histories, self._times(times))
+        return fitted.fitted_curves(
+            self._predictor(idata, **sampling), self._fitted(ids), self._times(times)
+        )
+
+    def random_effects(self, idata: xr.DataTree, ids: Any = None, **sampling: Any) -> xr.DataArray:
+        """Draws of fitted subjects' `b` given all their data, for a fit too large to store it."""
+        histories = self._fitted(ids)
+        predictor = self._predictor(idata, **sampling)
+        draws = predictor.stacked(histories, lambda batch, chosen: lambda values, b: {"b": b})["b"]
+        coords = {"subject": histories.ids.tolist(), "effect": self._spec.effect_labels}
+        return predictor.dataset({"b": (("subject", "effect"), draws)}, **coords)["b"]
 
     def standardised_survival(
         self,

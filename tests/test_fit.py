@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import arviz as az
+import numba
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -90,6 +91,56 @@ def test_resume_starts_from_each_chains_last_draw(model, idata, monkeypatch):
     longer = model.fit(1, resume=idata, tune=2, cores=1, compute_convergence_checks=False, **QUICK)
     for draws in longer.posterior.values():
         np.testing.assert_allclose(draws[:, -1], draws[:, -2], rtol=1e-6, atol=1e-9)
+
+
+KILLED_RUN = """
+import os, signal, sys
+from support import joint, trial
+
+def kill(trace, draw):
+    if not draw.tuning:
+        print(trace.get_values("y_sigma")[draw.draw_idx], flush=True)
+    if (draw.chain, draw.draw_idx) == (1, 320):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+options = {"chains": 3, "cores": 1, "random_seed": 1, "quiet": True, "callback": kill}
+joint(*trial(60)).fit(30, checkpoint=sys.argv[1], checkpoint_seconds=0, **options)
+"""
+
+
+def test_checkpoint_survives_a_kill(model, idata, tmp_path):
+    command = [sys.executable, "-c", KILLED_RUN, tmp_path]
+    killed = subprocess.run(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE)
+    assert killed.returncode == -signal.SIGKILL
+    finished = model.fit(1000, chains=3, checkpoint=tmp_path, compute_convergence_checks=False, **QUICK)
+    draws = finished.posterior["y_sigma"].to_numpy()
+    assert [*draws[0, :30], *draws[1, :21]] == list(map(float, killed.stdout.split()))
+    assert draws.shape[:2] == finished.sample_stats["b_acceptance"].shape == (3, 1000)
+    assert not np.isin(draws[2], draws[:2]).any()
+    assert_agree(*(az.summary(fit, var_names="y_beta", round_to="none") for fit in (finished, idata)))
+    assert model.fit(1000, chains=3, checkpoint=tmp_path, **QUICK).posterior.equals(finished.posterior)
+    with pytest.raises(jm.ResultError, match="different model"):
+        joint(V[1:], S).fit(checkpoint=tmp_path)
+
+
+def test_effects_too_large_to_store_are_drawn_afterwards(model, idata, monkeypatch):
+    monkeypatch.setattr("pymc_jm.fitting.MAX_STORED_EFFECTS", 1000)
+    lean = model.fit(resume=model.fit(500, compute_convergence_checks=False, **QUICK), **QUICK)
+    assert "b" not in lean.posterior
+    drawn = model.random_effects(lean, ids=[3, 60], draws=2000, random_seed=1).to_dataset()
+    stored = idata.posterior["b"].sel(subject=[3, 60]).to_dataset()
+    assert_agree(*(az.summary(draws, round_to="none") for draws in (drawn, stored)))
+
+
+def test_fit_beyond_memory_is_refused_with_the_estimate(model):
+    with pytest.raises(jm.ModelError, match=r"would need about 9\.\d+e\+03 GB"):
+        model.fit(10**9, var_names=["b"])
+
+
+def test_same_formulas_on_new_data_compile_nothing(idata):
+    with numba.core.event.install_recorder("numba:compile") as compiled:
+        joint(*trial(45, seed=3)).fit(10, cores=1, compute_convergence_checks=False, **QUICK)
+    assert [event.data["dispatcher"] for _, event in compiled.buffer] == []
 
 
 def test_model_rebuilt_in_a_new_process(model, idata, tmp_path):

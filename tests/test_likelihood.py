@@ -5,9 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 import pytest
-from pytensor.gradient import verify_grad
 from scipy import stats
 from scipy.integrate import quad
 from scipy.interpolate import BSpline, CubicSpline
@@ -15,7 +13,6 @@ from support import LIMIT, joint, log_density, prior_point, trial
 
 import pymc_jm as jm
 from pymc_jm.density.graphs import point_function
-from pymc_jm.model.kernels import Hazard, Linear
 
 VISITS, SUBJECTS = trial(12)
 CURVED = "y ~ t * arm + I(t**2) + dose + (t | id)"
@@ -282,15 +279,3 @@ def test_spline_prior_is_a_penalty_on_second_differences():
     jacobian = [backward(point | {stored: point[stored] + e})[0] - values[names[0]] for e in np.eye(11)]
     expected = prior.logpdf(values[names[0]]) + np.linalg.slogdet(jacobian)[1]
     assert log_density(model, point, names[0]) == pytest.approx(expected)
-
-
-def test_kernel_gradients():
-    spec = joint(VISITS, SUBJECTS, CURVED)._spec
-    linear, hazard, _ = spec.events["death"].panels(spec.cohort, spec.events["death"].spells)
-
-    def log_likelihood(theta, b, baseline):
-        return Hazard()(Linear()(theta, b, *linear), baseline, *hazard)[0] * pt.arange(len(hazard.first))
-
-    rng = np.random.default_rng(0)
-    at = [rng.normal(0, 0.05, size) for size in (9, (12, 2), 11)]
-    verify_grad(log_likelihood, at, rng=rng, mode="FAST_COMPILE")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from unittest import mock
 
+import arviz as az
+import matplotlib.pyplot as plt
 import nutpie
 import pandas as pd
 import pymc as pm
@@ -23,7 +25,7 @@ type Run = tuple[
 SAMPLING = {"draws": 2000, "chains": 2, "cores": 1}
 QUIETLY = SAMPLING | {"quiet": True, "compute_convergence_checks": False}
 # The least ratio to nutpie's bulk ESS per second: on each workload, and in geometric mean.
-TARGETS = {"fit": (10, 30), "steps": (3, 8), "explicit": (1, 1)}
+TARGETS = {"fit": (10, 30), "steps": (4, 12), "explicit": (1, 1)}
 
 
 def stored(model: pm.Model) -> list[str]:
@@ -104,17 +106,34 @@ def measure(work: Workload, sampler: str, seeds: int) -> Iterator[dict[str, floa
             seconds = time.process_time() - start - sum(excluded)
         summary = summarise(idata)
         counts = sampler == "nutpie" or summary["r_hat"].max() <= 1.01
+        baselines = [name for name in idata.posterior if name.endswith("_log_baseline")]
+        slowest = az.summary(idata, var_names=baselines)["ess_bulk"].min() if baselines else float("nan")
         yield {
             "bulk": counts * summary["ess_bulk"].min() / seconds,
             "tail": counts * summary["ess_tail"].min() / seconds,
+            "baseline": slowest / summary["ess_bulk"].min(),
             "r_hat": summary["r_hat"].max(),
             "seconds": seconds,
             "compiling": compiling + sum(excluded),
         }
 
 
-def report(runs: pd.DataFrame) -> None:
-    medians = runs.groupby(["sampler", "workload"], sort=False).median()
+def plot(medians: pd.DataFrame, path: str) -> None:
+    ratios = medians["bulk"].unstack("sampler").div(medians.loc["nutpie", "bulk"], axis=0)
+    names = {"fit": "model.fit()", "steps": "jm.steps()", "explicit": "explicit list"}
+    ratios = ratios.drop(columns="nutpie").rename(columns=names)
+    _, axes = plt.subplots(figsize=(6.5, 3.6), layout="constrained")
+    for name, column in ratios.sort_values(ratios.columns[0]).items():
+        axes.plot(column, column.index, "o", label=name)
+    axes.axvline(1, color="grey", linestyle=":")
+    axes.set(xscale="log", xlabel="Minimum bulk ESS per CPU second, as a multiple of nutpie's")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(frameon=False)
+    axes.figure.savefig(path, dpi=110)
+
+
+def report(medians: pd.DataFrame) -> None:
     print(medians.round(3).to_string())
     for sampler in medians.index.unique("sampler").drop("nutpie"):
         ratios = (medians.loc[sampler] / medians.loc["nutpie"])[["bulk", "tail"]]
@@ -133,8 +152,9 @@ if __name__ == "__main__":
     workloads = available_workloads()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
-    parser.add_argument("--samplers", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--samplers", nargs="+", choices=TARGETS, default=["fit", "steps"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", help="a PNG file to write")
     arguments = parser.parse_args()
     rows = []
     with threadpool_limits(1):
@@ -143,4 +163,7 @@ if __name__ == "__main__":
                 for row in measure(workloads[name], sampler, arguments.seeds):
                     print(name, sampler, *(f"{k} {v:.3f}" for k, v in row.items()), flush=True)
                     rows.append({"workload": name, "sampler": sampler} | row)
-    report(pd.DataFrame(rows))
+    medians = pd.DataFrame(rows).groupby(["sampler", "workload"], sort=False).median()
+    report(medians)
+    if arguments.plot:
+        plot(medians, arguments.plot)

@@ -1,72 +1,63 @@
-"""CPU time and memory of what follows a fit. `docs/performance.md` gives the method."""
+"""CPU seconds of every task at several sizes. `docs/performance.md` gives the method."""
 
 import argparse
 import time
-import tracemalloc
 import warnings
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Callable, Iterator
 
-from speed import measure
+import numpy as np
+import pandas as pd
 from threadpoolctl import threadpool_limits
-from workloads import available_workloads, built_weibull, simulated_trial
 
 import pymc_jm as jm
 
 QUIETLY = {"progressbar": False}
+SIZES = {"300": (300, 8), "5,000": (5000, 8), "50,000": (50_000, 8), "300, 100 visits": (300, 100)}
 
 
-def cpu_seconds(task: Callable[[], object]) -> float:
-    start = time.process_time()
-    task()
-    return time.process_time() - start
+def build(visits: pd.DataFrame, subjects: pd.DataFrame) -> jm.JointModel:
+    """Another marker, trajectory and hazard than those of the sampling benchmark."""
+    marker = "albumin ~ ns(year, df=3) + age + (year | id)"
+    event = "Surv(years, status == 'dead') ~ age + drug + value(albumin)"
+    return jm.JointModel(
+        {"albumin": marker}, {"death": event}, visits=visits, subjects=subjects, time="year"
+    )
 
 
-def report(name: str, task: Callable[[], object], repeats: int = 3, target: float | None = None) -> None:
-    """A first run compiles and a second measures memory, which slows it; neither is timed."""
-    task()
-    tracemalloc.start()
-    task()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    seconds = median(cpu_seconds(task) for _ in range(repeats))
-    verdict = f"; target {target:.2f} s {'met' if seconds <= target else 'MISSED'}" if target else ""
-    print(f"{name}: {seconds:.2f} s, {peak / 1e6:.0f} MB{verdict}", flush=True)
+def timed(visits: pd.DataFrame, subjects: pd.DataFrame) -> Iterator[tuple[str, float]]:
+    def task(function: Callable, *args: object, **options: object) -> float:
+        start = time.process_time()
+        results.append(function(*args, **options))
+        return time.process_time() - start
 
-
-def on_pbc() -> None:
-    baseline = next(iter(available_workloads().values()))
-    nutpie = median(run["seconds"] for run in measure(baseline, "nutpie", 3))
-    print(f"nutpie: {nutpie:.2f} s")
-    visits, subjects = jm.datasets.pbc()
-    report("fit_ml, Weibull", built_weibull(visits, subjects).fit_ml, target=nutpie / 20)
-
-    markers = {"bili": "log(bili) ~ year * sex + (year | id)"}
-    event = "Surv(years, status != 'alive') ~ sex + value(bili)"
-    tables = {"visits": visits, "subjects": subjects}
-    model = jm.JointModel(markers, {"failure": event}, time="year", **tables)
-    idata = model.fit(random_seed=1, cores=1, quiet=True)
-    report("log-likelihood", lambda: model.compute_log_likelihood(idata, **QUIETLY), 1, nutpie)
-    report("score", lambda: model.score(idata, landmark=5, horizon=8, **tables), target=nutpie / 20)
-    one = {name: table[table["id"] == 2] for name, table in tables.items()}
-    report("predict one", lambda: model.predict_event(idata, landmark=5, times=[8], **one))
-    many = dict(zip(tables, model.simulate(idata, n_subjects=10_000, random_seed=1), strict=True))
-    window = {"landmark": 2, "times": [4, 6, 8]} | QUIETLY
-    report("predict 10,000", lambda: model.predict_event(idata, **many, **window), 1)
-
-    markers |= {
-        "protime": "protime ~ year * sex + (year | id)",
-        "ascites": jm.Marker("ascites ~ year + sex + (1 | id)", family="bernoulli"),
-    }
-    events = {"failure": jm.Event(f"{event} + value(protime) + value(ascites)", baseline="weibull")}
-    report("fit_ml, three markers", jm.JointModel(markers, events, time="year", **tables).fit_ml, 1)
+    results: list = []
+    yield "JointModel", task(build, visits, subjects)
+    model = results[-1]
+    sampling = {"chains": 2, "cores": 1, "quiet": True, "compute_convergence_checks": False}
+    yield "fit", task(model.fit, 100, random_seed=1, **sampling)
+    idata, window = results[-1], {"landmark": 2, "draws": 100} | QUIETLY
+    yield "fit_ml", task(model.fit_ml)
+    yield "compute_log_likelihood", task(model.compute_log_likelihood, idata, **QUIETLY)
+    yield "predict_event", task(model.predict_event, idata, times=[4, 6], **window)
+    yield "score", task(model.score, idata, horizon=6, **window)
+    yield "simulate", task(model.simulate, idata, random_seed=1)
+    yield "report", task(jm.report, idata)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--subjects", type=int, default=50_000, help="for the large maximum likelihood")
-    count = parser.parse_args().subjects
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    sizes = parser.parse_args().sizes
     warnings.simplefilter("error", jm.ConvergenceWarning)  # only clean fits count
+    source, table = build(*jm.datasets.pbc()), {}
     with threadpool_limits(1):
-        on_pbc()
-        report(f"fit_ml, {count:,} subjects", built_weibull(*simulated_trial(count)).fit_ml, 1)
+        truth = source.fit_ml()
+        list(timed(*jm.datasets.pbc()))  # fills the caches
+        for size in sizes:
+            count, visits = SIZES[size]
+            schedule = np.linspace(0, 10, visits)
+            table[size] = dict(
+                timed(*source.simulate(truth, n_subjects=count, visit_times=schedule, random_seed=1))
+            )
+            print(size, {task: round(seconds, 2) for task, seconds in table[size].items()}, flush=True)
+    print(pd.DataFrame(table).round(2).to_string())

@@ -75,9 +75,23 @@ def built_reference(tables: Callable, name: str, **event_options: Any) -> jm.Joi
     return jm.JointModel(markers, events, visits=visits, subjects=subjects, time=time)
 
 
-def built_weibull(visits: pd.DataFrame, subjects: pd.DataFrame) -> jm.JointModel:
+def built_five_markers() -> jm.JointModel:
+    """Fifteen random effects, spline trajectories and competing risks."""
+    visits, subjects = jm.datasets.pbc()
+    responses = {name: f"log({name})" for name in ("bili", "ast", "protime", "platelet")}
+    responses["albumin"] = "albumin"
+    spline = "ns(year, df=2)"
+    markers = {name: f"{y} ~ {spline} + sex + ({spline} | id)" for name, y in responses.items()}
+    terms = " + ".join(f"value({name})" for name in markers)
+    events = {c: f"Surv(years, status == '{c}') ~ age + {terms}" for c in ("dead", "transplanted")}
+    return jm.JointModel(markers, events, visits=visits, subjects=subjects, time="year")
+
+
+def built_example(
+    visits: pd.DataFrame, subjects: pd.DataFrame, baseline: str = "weibull"
+) -> jm.JointModel:
     markers = {"bili": "log(bili) ~ year * sex + (year | id)"}
-    event = jm.Event("Surv(years, status != 'alive') ~ sex + value(bili)", baseline="weibull")
+    event = jm.Event("Surv(years, status != 'alive') ~ sex + value(bili)", baseline=baseline)
     return jm.JointModel(markers, {"failure": event}, visits=visits, subjects=subjects, time="year")
 
 
@@ -85,9 +99,9 @@ def simulated_trial(n: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Tables with the PBC example's columns, from a hazard that follows a linear trajectory."""
     rng = np.random.default_rng(1)
     intercept, slope = rng.multivariate_normal([0.5, 0.2], [[1, 0.07], [0.07, 0.03]], n).T
-    grid = np.linspace(0, 12, 1201)
-    cumulative = np.exp(-4 + 1.2 * (intercept[:, None] + slope[:, None] * grid)).cumsum(1) * grid[1]
-    years = grid[(cumulative < rng.exponential(size=(n, 1))).sum(1).clip(1, 1200)]
+    rate, growth = np.exp(-4 + 1.2 * intercept), 1.2 * slope
+    reach = np.maximum(1 + rng.exponential(size=n) * growth / rate, 1e-300)
+    years = np.minimum(np.log(reach) / growth, 12)
     who, year = np.nonzero(np.arange(12) < years[:, None])
     bili = np.exp(intercept[who] + slope[who] * year + rng.normal(0, 0.35, len(who)))
     status = np.where(years < 12, "dead", "alive")
@@ -103,7 +117,7 @@ def bundled_workloads() -> dict[str, Workload]:
     summarise = partial(az.summary, var_names=example["REPORTED"], round_to="none")
     tables = {"pbc_weibull": jm.datasets.pbc(), "simulated_1000": simulated_trial(1000)}
     return {
-        name: Workload(partial(example["build_model"], *pair), summarise, partial(built_weibull, *pair))
+        name: Workload(partial(example["build_model"], *pair), summarise, partial(built_example, *pair))
         for name, pair in tables.items()
     }
 
@@ -118,6 +132,12 @@ def reference_workloads() -> dict[str, Workload]:
         )
         for name in plain["NAMES"]
     }
+
+
+def on_its_own_graph(build: Callable[[], jm.JointModel]) -> Workload:
+    """For a built model with no hand-written twin: nutpie samples `model.pymc`."""
+    model = build()
+    return Workload(lambda: model.pymc, model.summary, lambda: model)
 
 
 def available_workloads() -> dict[str, Workload]:

@@ -25,11 +25,14 @@ def _data_at(target: Target, theta: Array) -> Subjectwise:
     return Subjectwise(evaluate, target.effects.prior_precision)
 
 
-def fit_carry(target: Target, x: Array, near: State) -> None:
-    """Anchor the target's approximation at x and the present rest, searching from `near`."""
+def fit_carry(target: Target, x: Array, near: State, *, roughly: bool = False) -> None:
+    """Anchor the target's approximation at x and the present rest, searching from `near`.
+
+    `roughly` lets the curvature follow only the log scales, which saves most of the evaluations.
+    """
     anchor, rest = np.concatenate([x, target.rest]), target.rest
     z = target.standardised(near).T
-    target.use(target.identity())
+    target.approximation = target.identity()
     data = _data_at(target, anchor)
     mode, factor = find_modes(data, z)
     z, scale, unscale = mode.u.T, mode.scale, np.linalg.pinv(mode.scale)
@@ -48,7 +51,21 @@ def fit_carry(target: Target, x: Array, near: State) -> None:
     variance = np.einsum("nii->ni", covariance)
     # Where the data say almost nothing, the relative change of their curvature is noise.
     size = np.abs(np.einsum("nii->ni", curvature)) + 1e-2 / variance
-    slopes, followed = [], []
+    relative = (np.einsum("nii->ni", curvature) / size).T
+    spokes = np.ascontiguousarray(SPOKE * root.transpose(2, 1, 0))  # (spoke, effect, subject)
+    weights = np.ascontiguousarray((unspoke / size[:, None, :]).transpose(1, 2, 0))
+    slopes = np.empty((len(target.linearised), 2, *z.T.shape), np.float32)
+    followed: list[int] = []
+
+    def growth_at(moved: Subjectwise, inverse: Array, shift: Array) -> Array:
+        """A hazard's curvature grows fast at a fixed point, but hardly at the mode, which gives way."""
+        there = inverse @ (centre + np.einsum("nij,nj->ni", covariance, shift)).T
+        slope, growth = moved.gradient(moved.state(there.T)), -relative
+        for spoke, weight in zip(spokes, weights, strict=True):
+            fall = slope - moved.gradient(moved.state((there + inverse @ spoke).T))
+            growth = growth + weight * (inverse.T @ fall.T)
+        return finite(growth) / 2
+
     for k in target.linearised.tolist():
         step, (moved, state) = difference_step(partial(shifted, k))
         inverse = unscale
@@ -56,27 +73,21 @@ def fit_carry(target: Target, x: Array, near: State) -> None:
             inverse = np.linalg.pinv(finite(state.scale))
             state = moved.state(centre @ inverse.T)
         shift = finite(moved.gradient(state) @ inverse - gradient)
-        if not (np.abs(shift) * np.sqrt(variance) > 1e-10).any():
+        if not (shift**2 * variance > 1e-20).any():
             continue
-        # A hazard's curvature grows fast at a fixed point, but hardly at the mode, which gives way.
-        state = moved.state((centre + (covariance @ shift[..., None])[..., 0]) @ inverse.T)
-        new_falls = inverse.T @ moved.falls(state, SPOKE * inverse @ root)
-        growth = finite(np.einsum("nij,nji->ni", new_falls - falls, unspoke) / size) / 2
+        is_skipped = roughly and not (k < len(x) and target.is_logarithmic[k])
+        growth = np.zeros_like(relative) if is_skipped else growth_at(moved, inverse, shift)
+        slopes[len(followed)] = finite(shift.T - growth * gradient.T) / step, growth / step
         followed.append(k)
-        slopes.append(
-            finite((np.hstack([shift - growth * gradient, growth]).T / step).astype(np.float32))
-        )
 
     curvature = unscale.T @ concave(scale.T @ curvature @ scale, data.prior) @ unscale
     target.rest = rest
-    target.use(
-        Approximation(
-            anchor=anchor,
-            followed=np.array(followed, dtype=np.int64),
-            prior=data.prior,
-            slopes=np.array(slopes, np.float32).reshape(-1, 2 * z.shape[1], len(z)),
-            curvature=np.ascontiguousarray(curvature.transpose(1, 2, 0)),
-            gradient=np.ascontiguousarray(finite(gradient).T),
-            centre=np.ascontiguousarray(centre.T),
-        )
+    target.approximation = Approximation(
+        anchor=anchor,
+        followed=np.array(followed, dtype=np.int64),
+        prior=data.prior,
+        slopes=finite(slopes[: len(followed)]).reshape(-1, 2 * z.size),
+        curvature=np.ascontiguousarray(curvature.transpose(1, 2, 0)),
+        gradient=np.ascontiguousarray(finite(gradient).T),
+        centre=np.ascontiguousarray(centre.T),
     )

@@ -5,40 +5,53 @@ contribute roughly h'd - d'Ld / 2, where
 
     L = E curvature E,    h = E (gradient + G t) + L centre,    E = diag(exp(W t)),
 
-and `slopes` stacks G over W. With K the prior precision of z and C C' = K + S'LS,
+and each row of `slopes` holds a column of G, then of W. With K the prior precision of z
+and C C' = K + S'LS,
 
     z = C^-T (C^-1 S'h + u).
 
 Subjects are the last axis of every array, so that the inner loops are vectorised.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.kernel import JIT, Kernel, Variables
+from pymc_jm.density.kernel import INNER, JIT, Kernel, Shapes, Variables
 
 type Array = np.ndarray
 
+CHUNK = np.uint64(1024)  # elements that stay in the cache over all slopes
 
-@njit(**JIT)
+
+@njit(**INNER)
 def _add_scaled(out: Array, weight: float, x: Array) -> None:
     for i in range(len(out)):
         out[i] += weight * x[i]
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _add_product(out: Array, weight: float, x: Array, y: Array) -> None:
     for i in range(len(out)):
         out[i] += weight * x[i] * y[i]
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _multiply(out: Array, x: Array) -> None:
     for i in range(len(out)):
         out[i] *= x[i]
 
 
-@njit(**JIT)
+@njit(**INNER)
+def _sum(x: Array) -> float:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i]
+    return total
+
+
+@njit(**INNER)
 def _dot(x: Array, y: Array) -> float:
     total = 0.0
     for i in range(len(x)):
@@ -46,7 +59,7 @@ def _dot(x: Array, y: Array) -> float:
     return total
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _solve(root: Array, x: Array) -> None:
     """x <- C^-1 x. `root` holds C with its diagonal inverted."""
     for j in range(len(x)):
@@ -55,7 +68,7 @@ def _solve(root: Array, x: Array) -> None:
         _multiply(x[j], root[j, j])
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _solve_transposed(root: Array, x: Array) -> None:
     """x <- C^-T x."""
     for j in range(len(x) - 1, -1, -1):
@@ -64,15 +77,28 @@ def _solve_transposed(root: Array, x: Array) -> None:
         _multiply(x[j], root[j, j])
 
 
-@njit(**JIT)
+@njit(**INNER)
+def _offsets(x: Array, rest: Array, anchor: Array, followed: Array) -> Array:
+    offset = np.empty(len(followed))
+    for k, j in enumerate(followed):
+        offset[k] = (x[j] if j < len(x) else rest[j - len(x)]) - anchor[j]
+    return offset
+
+
+@njit(**INNER)
 def _data_part(
     offset: Array, slopes: Array, curvature: Array, gradient: Array, centre: Array
 ) -> tuple[Array, Array, Array]:
     """L, h, and for the gradient: E and dlog E / d(W t)."""
     q, n = centre.shape
-    linear = np.zeros((2 * q, n))
-    for k in range(len(offset)):
-        _add_scaled(linear.ravel(), offset[k], slopes[k].ravel())
+    flat = np.zeros(2 * q * n)
+    for start in range(0, len(flat), CHUNK):
+        at = np.uint64(start)
+        for k in range(len(offset)):
+            weight = offset[k]
+            for i in range(at, at + min(CHUNK, np.uint64(len(flat) - start))):
+                flat[i] += weight * slopes[k, i]
+    linear = flat.reshape(2 * q, n)
     kept, shift = np.empty((2, q, n)), np.empty((q, n))
     growth = kept[0]
     for j in range(q):
@@ -93,7 +119,7 @@ def _data_part(
     return precision, shift, kept
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _posterior(scale: Array, prior: Array, precision: Array, shift: Array) -> tuple[Array, Array, Array]:
     """C, C^-1 S'h, and LS."""
     q, n = shift.shape
@@ -121,7 +147,7 @@ def _posterior(scale: Array, prior: Array, precision: Array, shift: Array) -> tu
     return root, mean, scaled
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _sum_logs(x: Array) -> float:
     """The sum of log x, with one logarithm for every eight elements."""
     total, whole = 0.0, len(x) - len(x) % 8
@@ -137,9 +163,12 @@ def _sum_logs(x: Array) -> float:
 
 @njit(**JIT)
 def carry(
-    offset: Array,
+    x: Array,
     scale: Array,
     u: Array,
+    rest: Array,
+    anchor: Array,
+    followed: Array,
     prior: Array,
     slopes: Array,
     curvature: Array,
@@ -147,6 +176,7 @@ def carry(
     centre: Array,
 ) -> tuple[Array, ...]:
     """z and log det dz/du, then what the gradient needs."""
+    offset = _offsets(x, rest, anchor, followed)
     precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre)
     root, mean, scaled = _posterior(scale, prior, precision, shift)
     z = mean.copy()
@@ -171,7 +201,7 @@ def uncarry(z: Array, root: Array, mean: Array) -> Array:
     return u
 
 
-@njit(**JIT)
+@njit(**INNER)
 def _precision_gradient(root: Array, mean: Array, u: Array, u_bar: Array, weight: float) -> Array:
     """The symmetric gradient with respect to CC', through its Cholesky factor."""
     q, n = u.shape
@@ -196,8 +226,10 @@ def _precision_gradient(root: Array, mean: Array, u: Array, u_bar: Array, weight
 def carry_gradient(
     z_bar: Array,
     log_det_bar: Array,
+    x: Array,
     scale: Array,
     u: Array,
+    followed: Array,
     slopes: Array,
     centre: Array,
     root: Array,
@@ -207,7 +239,7 @@ def carry_gradient(
     shift: Array,
     kept: Array,
 ) -> tuple[Array, Array, Array]:
-    """Gradients with respect to the offset, S and u. `x_bar` is the gradient with respect to x."""
+    """Gradients with respect to x, S and u. `y_bar` is the gradient with respect to y."""
     q, n = u.shape
     u_bar = z_bar.copy()
     _solve(root, u_bar)
@@ -222,7 +254,7 @@ def carry_gradient(
             through = np.zeros(n)
             for a in range(q):
                 _add_product(through, 2.0, scaled[j, a], posterior_bar[a, k])
-            scale_bar[j, k] = through.sum() + _dot(shift[j], pull_bar[k])
+            scale_bar[j, k] = _sum(through) + _dot(shift[j], pull_bar[k])
             _add_scaled(linear_bar[q + j], scale[j, k], through)
             _add_scaled(shift_bar[j], scale[j, k], pull_bar[k])
     for j in range(q):
@@ -233,22 +265,25 @@ def carry_gradient(
         _add_product(growth_bar, 1.0, shift_bar[j], shift[j])
         _multiply(growth_bar, kept[1, j])
         _add_product(linear_bar[j], 1.0, shift_bar[j], kept[0, j])
-    offset_bar = np.empty(len(slopes))
-    for k in range(len(slopes)):
-        offset_bar[k] = _dot(slopes[k].ravel(), linear_bar.ravel())
-    return offset_bar, scale_bar, u_bar
-
-
-class CarryGradient(Kernel):
-    function = staticmethod(carry_gradient)
-    output_ndims = (1, 2, 2)
+    x_bar, flat = np.zeros(len(x)), linear_bar.ravel()
+    for start in range(0, len(flat), CHUNK):
+        at = np.uint64(start)
+        for k, j in enumerate(followed):
+            total = 0.0
+            for i in range(at, at + min(CHUNK, np.uint64(len(flat) - start))):
+                total += slopes[k, i] * flat[i]
+            if j < len(x):
+                x_bar[j] += total
+    return x_bar, scale_bar, u_bar
 
 
 class Carry(Kernel):
-    function = staticmethod(carry)
-    output_ndims = (2, 1, 3, 2, 3, 3, 2, 3)
+    function, gradient = staticmethod(carry), staticmethod(carry_gradient)
     differentiable = 3, 2
 
-    def gradients(self, bars: Variables, inputs: Variables, outputs: Variables) -> Variables:
-        _, scale, u, _, slopes, _, _, centre = inputs
-        return CarryGradient()(*bars, scale, u, slopes, centre, *outputs[2:])
+    def shapes(self, x: Any, scale: Any, u: Any, *_: Any) -> Shapes:
+        return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 3, 3, 2, 3))]
+
+    def context(self, inputs: Variables, outputs: Variables) -> Variables:
+        followed, _, slopes, _, _, centre = inputs[5:]
+        return [followed, slopes, centre, *outputs[2:]]

@@ -8,6 +8,8 @@ import numpy as np
 
 from pymc_jm.density.target import State
 
+CHANGE = 3e-5  # in the log-density, that a difference aims at
+
 
 class Differentiable(Protocol):
     is_logarithmic: np.ndarray
@@ -15,19 +17,21 @@ class Differentiable(Protocol):
     def evaluate(self, x: np.ndarray, u: Any = None) -> State: ...
 
 
-def difference_step[T](attempt: Callable[[float], tuple[float, T]]) -> tuple[float, T]:
+def difference_step[T](
+    attempt: Callable[[float], tuple[float, T]], step: float = 1e-5
+) -> tuple[float, T]:
     """A step that changes the log-density by well over rounding error and well under one.
 
     This finds each parameter's own unit, whether the user measures in days or years. `attempt`
     gives the change that a step makes, and a result to hand back with the step.
     """
-    step = 1e-5
     for remaining in range(10, -1, -1):
         change, result = attempt(step)
         is_small = abs(change) < 1e-6
         if not remaining or (step > 1 if is_small else abs(change) < 1e-3):
             break
-        step *= 30 if is_small else 1 / 30
+        # The change goes as the step or, at a mode, as its square.
+        step *= np.clip(np.nan_to_num(CHANGE / np.abs(change)) ** (2 / 3), 1e-3, 1e3)
     return step, result
 
 
@@ -43,7 +47,8 @@ def inverse_curvature_root(target: Differentiable, state: State) -> np.ndarray:
         moved = target.evaluate(state.x + step * axis, state.u)
         return moved.log_density - state.log_density, moved
 
-    tried = (difference_step(partial(shifted, axis)) for axis in np.eye(len(state.x)))
+    guesses = np.nan_to_num(CHANGE / np.abs(state.gradient)).clip(1e-12, 1e-3)
+    tried = map(difference_step, (partial(shifted, axis) for axis in np.eye(len(state.x))), guesses)
     curvature = np.array([(state.gradient - moved.gradient) / step for step, moved in tried])
     curvature[~np.isfinite(curvature)] = 0
     # A log scale is flat in one tail, and no posterior on it is much wider than 2.

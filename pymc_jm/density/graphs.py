@@ -8,11 +8,14 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.pytensorf import compile as compile_graph
+from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.rewriting.basic import MergeOptimizer
+from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.basic import Split
 
 type Point = dict[str, np.ndarray]
 
@@ -33,6 +36,20 @@ def merged(graphs: Sequence[TensorVariable]) -> list[TensorVariable]:
     )
 
 
+@node_rewriter([Split])
+def _slice_split(fgraph: FunctionGraph, node: Apply) -> list[TensorVariable] | None:
+    whole, sizes = node.inputs[0], [output.type.shape[0] for output in node.outputs]
+    if whole.ndim > 1 or None in sizes:
+        return None
+    ends = np.cumsum(sizes).tolist()
+    return [whole[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+
+
+def sliced(graphs: Sequence[TensorVariable]) -> list[TensorVariable]:
+    """The same graphs, with slices for the splits in a join's gradient: numba's split is slow."""
+    return rewrite_graph(list(graphs), include=(), custom_rewrite=dfs_rewriter(_slice_split), clone=True)
+
+
 def substitute(
     graphs: Sequence[TensorVariable], replacements: Mapping[TensorVariable, TensorVariable]
 ) -> list[TensorVariable]:
@@ -42,6 +59,15 @@ def substitute(
         for old, new in replacements.items()
     }
     return graph_replace(list(graphs), typed, strict=False)
+
+
+def direct(function: Any) -> Callable[..., Sequence[np.ndarray]]:
+    """A compiled function less PyTensor's wrapper, which costs a fifth of a small model's call."""
+    jitted = getattr(function.vm, "jit_fn", None)
+    if jitted is None or function.maker.fgraph.update_mapping:
+        return function
+    shared = [container.storage for container in function.input_storage if container.implicit]
+    return lambda *inputs: jitted(*inputs, *[cell[0] for cell in shared])
 
 
 def point_function(
@@ -80,8 +106,9 @@ class Layout:
         return flat
 
     def unpack(self, flat: np.ndarray) -> Point:
+        flat = flat.copy()
         return {
-            name: flat[slot].reshape(shape).astype(dtype)
+            name: flat[slot].reshape(shape).astype(dtype, copy=False)
             for name, (slot, shape, dtype) in self.slots.items()
         }
 

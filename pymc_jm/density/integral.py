@@ -39,11 +39,11 @@ class Integral:
         if rule.kind == "prior":
             if not self._is_normal.all():
                 raise ModelError("Quadrature on the prior needs normal random effects. Use 'adaptive'.")
-            target.use(target.identity())
+            target.approximation = target.identity()
             return
         near = target.evaluate(x, np.zeros(target.shape))
         if not np.isfinite(near.subject_density).all():
-            target.use(target.identity())
+            target.approximation = target.identity()
             near = target.evaluate(x, np.zeros(target.shape))
         fit_carry(target, x, near)
 

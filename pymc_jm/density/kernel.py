@@ -1,4 +1,7 @@
-"""A numba function as a node of a PyTensor graph."""
+"""A numba function and its gradient as nodes of a PyTensor graph.
+
+numba's time goes by the node, so one kernel in place of many small operations also compiles faster.
+"""
 
 import inspect
 import zlib
@@ -6,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph.basic import Apply, Variable
@@ -17,49 +21,73 @@ JIT: dict[str, Any] = {
     "cache": True,
     "error_model": "numpy",
     "fastmath": {"arcp", "contract", "reassoc", "nsz"},
+    "no_cfunc_wrapper": True,
 }
-
+INNER = JIT | {"no_cpython_wrapper": True}  # for functions that only kernels call
 
 type Variables = Sequence[Variable]
+type Shapes = Sequence[tuple[int | None, ...]]
 
 
-class Kernel(Op):
-    """Subclasses give a jitted function that returns new float64 arrays, and perhaps its gradient."""
+class _Jitted(Op):
+    function: Any  # returns new float64 arrays
 
-    __props__ = ()
-    function: Any
-    output_ndims: tuple[int, ...]
-    differentiable: tuple[int, int]  # how many leading inputs, and outputs, have gradients
-
-    def gradients(self, bars: Variables, inputs: Variables, outputs: Variables) -> Variables:
-        """Gradients with respect to the leading inputs, given those of the leading outputs."""
-        raise NotImplementedError(f"{self} has no gradient.")
+    def shapes(self, *inputs: Any) -> Shapes:
+        """The static shape of each output."""
+        raise NotImplementedError
 
     def make_node(self, *inputs: Any) -> Apply:
-        outputs = [pt.tensor(dtype="float64", shape=(None,) * n) for n in self.output_ndims]
-        return Apply(self, [pt.as_tensor(x) for x in inputs], outputs)
+        tensors = [pt.as_tensor(x) for x in inputs]
+        return Apply(self, tensors, [pt.tensor(dtype="float64", shape=s) for s in self.shapes(*tensors)])
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
-        results = self.function(*inputs)
+        # numba would compile again for each other layout.
+        results = self.function(*(np.require(x, requirements="CW") for x in inputs))
         for storage, result in zip(output_storage, results if node.nout > 1 else [results], strict=True):
             storage[0] = result
+
+
+class Kernel(_Jitted):
+    """Its `gradient` takes the leading outputs' cotangents, the leading inputs, and the `context`."""
+
+    __props__ = ()
+    gradient: Any
+    differentiable: tuple[int, int]  # how many leading inputs, and outputs, have gradients
+
+    def context(self, inputs: Variables, outputs: Variables) -> Variables:
+        return inputs[self.differentiable[0] :]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         inputs, outputs = self.differentiable
         return [[k < inputs and j < outputs for j in range(node.nout)] for k in range(node.nin)]
 
     def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> list[Variable]:
+        count = self.differentiable[0]
         bars = [
             output.zeros_like() if isinstance(bar.type, DisconnectedType) else bar
             for output, bar in zip(outputs[: self.differentiable[1]], cotangents, strict=False)
         ]
-        gradients = self.gradients(bars, inputs, outputs)
-        shaped = [pt.specify_shape(g, x.type.shape) for g, x in zip(gradients, inputs, strict=False)]
-        return shaped + [disconnected_type() for _ in inputs[len(shaped) :]]
+        node = Gradient(self).make_node(*bars, *inputs[:count], *self.context(inputs, outputs))
+        return node.outputs + [disconnected_type() for _ in inputs[count:]]
 
 
-@register_funcify_default_op_cache_key(Kernel)
-def _jitted(op: Kernel, **_: Any) -> tuple[Callable, int]:
+class Gradient(_Jitted):
+    __props__ = ("kernel",)
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    @property
+    def function(self) -> Any:
+        return self.kernel.gradient
+
+    def shapes(self, *inputs: Any) -> Shapes:
+        count, bars = self.kernel.differentiable
+        return [x.type.shape for x in inputs[bars : bars + count]]
+
+
+@register_funcify_default_op_cache_key(_Jitted)
+def _jitted(op: _Jitted, **_: Any) -> tuple[Callable, int]:
     # PyTensor's cache key ignores the function's body, so the source file stands in for it.
     source = Path(inspect.getfile(op.function.py_func)).read_bytes()
     return op.function, zlib.crc32(source)

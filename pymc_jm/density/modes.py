@@ -22,7 +22,7 @@ class Subjectwise:
         return self._evaluate(np.ascontiguousarray(z.T))
 
     def gradient(self, state: State) -> Array:
-        return state.subject_gradient.T + self.prior * state.u.T
+        return (state.subject_gradient + self.prior[:, None] * state.u).T
 
     def falls(self, state: State, spokes: Array) -> Array:
         """How much the gradient falls along each column of each subject's spokes."""

@@ -1,5 +1,6 @@
 """A compiled density, and its link to PyMC's point."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from pytensor.tensor import TensorVariable
 from pymc_jm.density.carry_kernels import carry, uncarry
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
-from pymc_jm.density.graphs import Point, depends_on
+from pymc_jm.density.graphs import Point, depends_on, direct
 from pymc_jm.density.scales import is_cholesky
 from pymc_jm.density.subjects import Probe, find_owners, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
@@ -90,30 +91,33 @@ class Target:
         carried_values = self.effects.values if self.effects else []
         self._names = [v.name for v in self.own.values + self.others.values + carried_values]
         self.rest = self.others.pack(point)
-        self._data = [v for v in graph_inputs(graph.outputs) if isinstance(v, SharedVariable)]
+        outputs = graph.outputs(with_gradients=needs_gradient or self.effects is not None)
+        self._data = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable)]
         if self.effects:
             self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
-            self._probed_data: list[np.ndarray] | None = None
+            self._probed_data: list[tuple] | None = None
             self.follow_data()
 
-        gradients = graph.gradients() if needs_gradient or self.effects else []
         options = {"on_unused_input": "ignore", "trust_input": True} | (compile_kwargs or {})
         self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
+        # With no rest, there is usually no other step, and only a chain's start is located.
+        rarely = {} if selection or self.others.size or not self.own.size else {"mode": "FAST_COMPILE"}
         with model, _exact_arithmetic():
-            outputs = [*graph.outputs[:3], *gradients, *graph.outputs[3:]]
             self._function = compile_graph(graph.inputs, outputs, **options)
-            self._locate = compile_graph(self._located, graph.located, **options)
+            self._call = direct(self._function)
+            self._locate = compile_graph(self._located, graph.located, **options | rarely)
             # numba compiles at the first call. Making it here lets forked workers inherit the code.
             self.read(point)
 
     def __getstate__(self) -> dict[str, Any]:
         functions = cloudpickle.dumps((self._function, self._locate))
-        return self.__dict__ | {"_function": functions, "_locate": None}
+        return self.__dict__ | {"_function": functions, "_call": None, "_locate": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
         with _exact_arithmetic():
             self._function, self._locate = cloudpickle.loads(state["_function"])
+            self._call = direct(self._function)
             self.read(self.origin)
 
     def _refuse_oversized(self, rvs: Sequence[TensorVariable], point: Point) -> None:
@@ -134,11 +138,11 @@ class Target:
 
     def follow_data(self) -> None:
         """Find each term's subject afresh if `pm.set_data` has changed anything since last time."""
-        data = [np.array(variable.get_value()) for variable in self._data]
+        arrays = (np.ascontiguousarray(variable.get_value(borrow=True)) for variable in self._data)
+        data = [(array.shape, zlib.crc32(array.data)) for array in arrays]
+        if data == self._probed_data:
+            return
         if self._probed_data is not None:
-            pairs = zip(data, self._probed_data, strict=True)
-            if all(old.shape == new.shape and old.tobytes() == new.tobytes() for old, new in pairs):
-                return
             self.origin = self.model.initial_point(random_seed=0)
         assert self.effects
         self._probed_data = data
@@ -152,7 +156,7 @@ class Target:
         self.owners = [owner.copy() for owner in self._first_owners]
         self.weights = np.ones(self.shape[1] + 1)  # of each subject, then of the terms of nobody
         self._included = np.ones(len(self.owners))
-        self.use(self.identity())
+        self.approximation = self.identity()
 
     def probe(self, move: Probe) -> None:
         """Add the dependences that a move exposed."""
@@ -177,21 +181,18 @@ class Target:
             anchor=np.zeros(self.own.size + self.others.size),
             followed=np.zeros(0, dtype=np.int64),
             prior=np.ones(q),
-            slopes=np.zeros((0, 2 * q, n), dtype=np.float32),
+            slopes=np.zeros((0, 2 * q * n), dtype=np.float32),
             curvature=np.zeros((q, q, n)),
             gradient=np.zeros((q, n)),
             centre=np.zeros((q, n)),
         )
 
-    def use(self, approximation: Approximation) -> None:
-        self.approximation = approximation
-
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
         if u is None:
-            density, jacobian, *outputs = self._function(x, self.rest)
+            density, jacobian, *outputs = self._call(x, self.rest)
             return State(x, None, float(density), float(jacobian), *outputs)
         weighting = (self._included, self.weights) if self._is_weighted else ()
-        density, jacobian, *outputs = self._function(
+        density, jacobian, *outputs = self._call(
             x, u, self.rest, *self.approximation, *self.owners, *weighting
         )
         return State._make([x, u, float(density), float(jacobian), *outputs[:6], outputs[6:]])
@@ -218,9 +219,7 @@ class Target:
         return np.log(np.diagonal(self._carry(state.x, state.scale, state.u)[2])).sum(axis=1)
 
     def _carry(self, x: np.ndarray, scale: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
-        anchor, followed, *arrays = self.approximation
-        offset = (np.concatenate([x, self.rest]) - anchor)[followed]
-        return carry(offset, np.array(scale, order="C"), u, *arrays)
+        return carry(x, np.array(scale, order="C"), u, self.rest, *self.approximation)
 
     def write(self, state: State, point: Point) -> Point:
         """A copy of the point, in the same key order, with the state's values."""

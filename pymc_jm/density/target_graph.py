@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 from pymc_jm.density.carry_kernels import Carry
 from pymc_jm.density.effects import RandomEffects
 from pymc_jm.density.factors import Factor, conditional_factors, summands, transform_jacobian
-from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, substitute
+from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, sliced, substitute
 from pymc_jm.density.loadings import find_scale
 from pymc_jm.density.scales import coordinates
 from pymc_jm.errors import ModelError
@@ -80,7 +80,9 @@ class TargetGraph:
         self.own, self.rest = Layout(own, point), Layout(selection.held if selection else others, point)
         self.x, self.rest_input = pt.dvector("x"), pt.dvector("rest")
         self.u = pt.dmatrix("u")
-        positions = self.own.split(self.x)
+        # Each variable is an input of its own until the gradient is taken, which keeps that small.
+        positions = {v: pt.tensor(dtype="float64", shape=point[v.name].shape) for v in own}
+        self._pieces = dict(zip(positions.values(), self.own.split(self.x).values(), strict=True))
         scaled = [
             coordinates(model, rv, positions[value], scale, positive)
             for rv, value in zip(rvs, own, strict=True)
@@ -104,7 +106,7 @@ class TargetGraph:
         # Latest first, as a variable's bounds may be earlier variables.
         for value, c in zip(own[::-1], scaled[::-1], strict=True):
             outputs = substitute(outputs, {value: c.value})
-        self.outputs = rewrite_pregrad(substitute(outputs, self.rest.split(self.rest_input)))
+        self._outputs = substitute(outputs, self.rest.split(self.rest_input))
 
     def _carried_sums(
         self, model: pm.Model, effects: RandomEffects, jacobians: list[Factor], point: Point
@@ -133,12 +135,11 @@ class TargetGraph:
             np.r_[linearised(self.own, np.inf), linearised(self.rest, MAX_LINEARISED)]
         )
         anchor, followed = pt.dvector("anchor"), pt.lvector("followed")
-        arrays = [pt.dvector("prior"), pt.ftensor3("slopes"), pt.dtensor3("curvature")]
+        arrays = [pt.dvector("prior"), pt.fmatrix("slopes"), pt.dtensor3("curvature")]
         arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre")]
         owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
         self.context = [anchor, followed, *arrays, *owners]
-        offset = (pt.concatenate([self.x, self.rest_input]) - anchor)[followed]
-        z, log_det, *_ = Carry()(offset, scale, self.u, *arrays)
+        z, log_det, *_ = Carry()(self.x, scale, self.u, self.rest_input, anchor, followed, *arrays)
 
         # A normal prior is N(z | 0, I) / det(scale), and carrying has det(scale) in its Jacobian.
         prior = -0.5 * (effects.prior_precision[:, None] * effects.z**2).sum(0)
@@ -169,16 +170,23 @@ class TargetGraph:
         self.located.append(scale)
         return _Sums(outputs[0], outputs[1], outputs[2:])
 
-    def gradients(self) -> list[TensorVariable]:
-        """Of the sampled density, with respect to x and, where effects are carried, u."""
-        wrt = [self.x, self.u] if self.effects else [self.x]
+    def outputs(self, with_gradients: bool) -> list[TensorVariable]:
+        """The fields of a `State`, from the log-density on."""
+        outputs = rewrite_pregrad(self._outputs)
+        outputs[3:3] = self._gradients(outputs[0]) if with_gradients else []
+        return substitute(sliced(outputs), self._pieces)
+
+    def _gradients(self, density: TensorVariable) -> list[TensorVariable]:
+        """With respect to x and, where effects are carried, u."""
+        wrt = [*self._pieces, *([self.x, self.u] if self.effects else [])]
         try:
-            return pt.grad(self.outputs[0], wrt, disconnected_inputs="ignore")
+            bars = pt.grad(density, wrt, disconnected_inputs="ignore")
         except (NullTypeGradError, NotImplementedError) as error:
             raise ModelError(
                 "The model has no gradient, which the default proposal and the carry need. Use "
                 "`proposal=jm.proposals.RandomWalk()` without `carry`."
             ) from error
+        return [join(bars[:-2]) + bars[-2], bars[-1]] if self.effects else [join(bars)]
 
 
 def _total(graphs: Sequence[TensorVariable]) -> TensorVariable:

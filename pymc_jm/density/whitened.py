@@ -5,14 +5,94 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numba import njit
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_jm.density.kernel import JIT, Kernel, Shapes, Variables
 
-def _times(matrix: TensorVariable, vector: TensorVariable) -> TensorVariable:
-    return (matrix * vector[..., None, :]).sum(-1)
+type Array = np.ndarray
+
+
+@njit(**JIT)
+def coloured(v: Array, mean: Array, unit: Array, axes: Array) -> Array:
+    """mean + axes @ (unit v). Here and below, vectors and square matrices may be stacked blocks."""
+    x, size = mean.copy(), axes.shape[1]
+    for j in range(len(x)):
+        first = j - j % size
+        for k in range(size):
+            x[j] += axes[j, k] * unit[first + k] * v[first + k]
+    return x
+
+
+@njit(**JIT)
+def coloured_gradient(bar: Array, v: Array, mean: Array, unit: Array, axes: Array) -> tuple[Array, ...]:
+    v_bar, unit_bar, size = np.zeros(len(v)), np.zeros(len(v)), axes.shape[1]
+    for j in range(len(v)):
+        first = j - j % size
+        for k in range(size):
+            v_bar[first + k] += bar[j] * axes[j, k] * unit[first + k]
+            unit_bar[first + k] += bar[j] * axes[j, k] * v[first + k]
+    return v_bar, bar.copy(), unit_bar
+
+
+@njit(**JIT)
+def contrast_density(x: Array, mean: Array, sd: Array, contrasts: Array) -> tuple[Array, Array]:
+    """Each contrast's normal log-density, and its z-score."""
+    density, z, size = np.empty(len(x)), np.zeros(len(x)), contrasts.shape[1]
+    for j in range(len(x)):
+        first = j - j % size
+        for k in range(size):
+            z[j] += contrasts[j, k] * (x[first + k] - mean[first + k]) / sd[j]
+        density[j] = -(z[j] ** 2) / 2 - np.log(sd[j] * np.sqrt(2 * np.pi))
+    return density, z
+
+
+@njit(**JIT)
+def contrast_gradient(
+    bar: Array, x: Array, mean: Array, sd: Array, contrasts: Array, z: Array
+) -> tuple[Array, ...]:
+    x_bar, mean_bar, sd_bar = np.zeros(len(x)), np.zeros(len(x)), np.empty(len(x))
+    size = contrasts.shape[1]
+    for j in range(len(x)):
+        first, weight = j - j % size, bar[j] / sd[j]
+        sd_bar[j] = weight * (z[j] ** 2 - 1)
+        for k in range(size):
+            x_bar[first + k] -= weight * z[j] * contrasts[j, k]
+            mean_bar[first + k] += weight * z[j] * contrasts[j, k]
+    return x_bar, mean_bar, sd_bar
+
+
+class Coloured(Kernel):
+    function, gradient = staticmethod(coloured), staticmethod(coloured_gradient)
+    differentiable = 3, 1
+
+    def shapes(self, v: Any, *_: Any) -> Shapes:
+        return [v.type.shape]
+
+
+class ContrastDensity(Kernel):
+    function, gradient = staticmethod(contrast_density), staticmethod(contrast_gradient)
+    differentiable = 3, 1
+
+    def shapes(self, x: Any, *_: Any) -> Shapes:
+        return [x.type.shape] * 2
+
+    def context(self, inputs: Variables, outputs: Variables) -> Variables:
+        return [inputs[3], outputs[1]]
+
+
+def _by_block(kernel: Kernel, value: Any, mean: Any, scale: Any, matrix: Any) -> TensorVariable:
+    value = pt.as_tensor(value)
+    if value.ndim == 1:
+        return kernel.make_node(value, mean, scale, matrix).outputs[0]
+    size = matrix.type.shape[-1]
+    vectors = [pt.broadcast_to(x, value.shape).ravel() for x in (value, mean, scale)]
+    stacked = pt.broadcast_to(matrix, (*value.shape, size)).reshape((-1, size))
+    flat = kernel.make_node(*vectors, stacked).outputs[0]
+    return pt.specify_shape(flat.reshape(value.shape), value.type.shape)
 
 
 class WhitenedNormalRV(RandomVariable):
@@ -46,7 +126,7 @@ class WhitenedNormal(pm.Continuous):
 
     def logp(value: TensorVariable, *parameters: TensorVariable) -> TensorVariable:
         mean, contrasts, sd, _, _ = parameters
-        return pm.logp(pm.Normal.dist(0, sd), _times(contrasts, value - mean)).sum(-1)
+        return _by_block(ContrastDensity(), value, mean, sd, contrasts).sum(-1)
 
 
 class Whitening(Transform):
@@ -55,11 +135,12 @@ class Whitening(Transform):
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         mean, _, _, axes, unit = inputs[2:]
-        return mean + _times(axes, unit * value)
+        return _by_block(Coloured(), value, mean, unit, axes)
 
     def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         mean, _, _, axes, unit = inputs[2:]
-        return pt.specify_shape(_times(pt.linalg.inv(axes), value - mean) / unit, value.type.shape)
+        scaled = (pt.linalg.inv(axes) * (value - mean)[..., None, :]).sum(-1)
+        return pt.specify_shape(scaled / unit, value.type.shape)
 
     def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return (pt.log(inputs[-1]) + pt.zeros_like(value)).sum(-1)

@@ -86,7 +86,7 @@ class Parameters:
         point = self.point(self.overridden(given)[0])
         if not all(np.isfinite(point[value.name]).all() for value in self._values):
             raise ModelError(f"The values {dict(given)} are not inside their parameters' ranges.")
-        self.target.use(self.target.identity())
+        self.target.approximation = self.target.identity()
         self.target.check_start(point)
         return self.target.locate(point)[0]
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from pymc_jm.model.cohort import Cohort, keys
+from pymc_jm.model.cohort import NO_KEYS, Cohort, keys
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.quadrature import cut, gauss_legendre
 from pymc_jm.model.syntax import Association
@@ -61,7 +61,7 @@ def kinks(
 ) -> tuple[np.ndarray, list[float]]:
     """Where the association is not smooth: as keys for single subjects, and as times for all."""
     if association.kind == "shared":
-        return np.zeros(0, dtype=complex), []
+        return NO_KEYS, []
     delays = [d for d in (association.lag, association.lag + association.window) if d < math.inf]
     changes = cohort.changes(marker.formula.predictors)
     return np.concatenate([changes + 1j * delay for delay in delays]), delays

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.interpolate import BSpline
 
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.cohort import keys
+from pymc_jm.model.cohort import NO_KEYS, keys
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.quadrature import gauss_legendre
 
@@ -49,13 +49,17 @@ class Baseline:
 
     def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
         """Where panels must end: as keys for single subjects, and as times for all."""
-        return np.zeros(0, dtype=complex), np.r_[self.knots, self._thirds()]
+        return NO_KEYS, np.r_[self.knots, self._thirds()]
 
     def _thirds(self) -> np.ndarray:
         return np.linspace(self.first, self.last, 4)
 
     def nodes(self, start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         return gauss_legendre(start, stop, count)
+
+    def segment(self, times: np.ndarray) -> np.ndarray:
+        """Which interval between knots each time lies in, or is nearest to."""
+        return (np.searchsorted(self.knots, times, "right") - 1).clip(0, len(self.knots) - 2)
 
     def basis(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For (nodes, panels) times: each panel's first active coefficient, and the active bases.
@@ -64,19 +68,17 @@ class Baseline:
         """
         padded = np.pad(self.knots, self.degree, mode="edge")
         times = times.clip(self.knots[0], self.knots[-1])
-        if self.degree == 0:  # a piece includes its right end
-            times = np.broadcast_to(np.nextafter(np.median(times, axis=0), 0), times.shape)
-            times = np.maximum(times, self.knots[0])
-        sparse = BSpline.design_matrix(times.ravel(), padded, self.degree)
-        column, value = (a.reshape(*times.shape, self.degree + 1) for a in (sparse.indices, sparse.data))
-        column = np.where(value > 0, column, column[..., :1])
-        width = (column.max(axis=(0, 2)) - column.min(axis=(0, 2))).max(initial=0) + 1
-        first = np.minimum(column.min(axis=(0, 2)), self.size - width)
-        bases = np.zeros((width, *times.shape))
-        node, panel = np.indices(times.shape)
-        for k in range(self.degree + 1):
-            bases[column[..., k] - first, node, panel] += value[..., k]
-        return first.astype(np.int64), bases
+        # A segment includes its right end.
+        low, high = (self.segment(t * (1 - 1e-12)) for t in (times[0], times[-1]))
+        if self.degree == 0:
+            return low, np.ones((1, *times.shape), dtype=np.float32)
+        width = (high - low).max(initial=0) + self.degree + 1
+        first = np.minimum(low, self.size - width)
+        bases = np.empty((width, *times.shape), dtype=np.float32)
+        for shared in np.unique(first):
+            spline = BSpline(padded, np.eye(self.size)[:, shared : shared + width], self.degree)
+            bases[:, :, first == shared] = np.moveaxis(spline(times[:, first == shared]), -1, 0)
+        return first, bases
 
     def matrix(self, times: np.ndarray) -> np.ndarray:
         """Every basis at each time."""
@@ -109,7 +111,7 @@ class Spline(Baseline):
         # A panel spans up to three segments, so few coefficients are active in it.
         times, thirds = np.r_[self.knots[::3], self.knots[-1]], self._thirds()
         apart = np.abs(thirds[:, None] - times).min(axis=1) > 1e-6 * self.last
-        return np.zeros(0, dtype=complex), np.r_[times, thirds[apart]]
+        return NO_KEYS, np.r_[times, thirds[apart]]
 
 
 class Weibull(Baseline):

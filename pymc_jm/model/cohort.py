@@ -8,6 +8,8 @@ import pandas as pd
 
 from pymc_jm.model.tables import Table
 
+NO_KEYS = np.zeros(0, dtype=complex)
+
 
 def keys(subject: np.ndarray, time: np.ndarray) -> np.ndarray:
     """One sortable key per (subject, time): NumPy orders complex numbers by real part first."""
@@ -87,7 +89,7 @@ class Cohort:
         found = [
             self.history(c).changes for c in columns if c != self.time and c not in self.subjects.frame
         ]
-        return np.concatenate([np.zeros(0, dtype=complex), *found])
+        return np.concatenate([NO_KEYS, *found])
 
     def covariates(
         self, columns: Sequence[str], subject: np.ndarray, time: np.ndarray, held_at: np.ndarray

@@ -47,7 +47,7 @@ def marker_arrays(marker: MarkerModel, design: np.ndarray, subject: np.ndarray) 
 
 def factorise(
     columns: Iterable[Column], subject: np.ndarray, nodes: int
-) -> tuple[LinearArrays, np.ndarray]:
+) -> tuple[LinearArrays, list[np.ndarray]]:
     """Write (nodes, panels) columns as multiples, one per panel, of a few shared functions of time.
 
     Any number of straight-line markers and covariates then cost the hazard only two bases, 1 and t.
@@ -66,13 +66,16 @@ def factorise(
             bases.append(values)
         table.append((*indices, place))
         multipliers.append(multiplier)
-    return LinearArrays(np.array(table, dtype=np.int64), np.array(multipliers), subject), np.array(bases)
+    order = np.argsort([row[-1] for row in table], kind="stable")
+    arrays = np.array(table, dtype=np.int64)[order], np.array([multipliers[j] for j in order])
+    return LinearArrays(*arrays, subject), bases
 
 
 class Compressed(NamedTuple):
     """A subject's sum of squares is `residual` plus that of its column of (y - predictor)."""
 
-    design: np.ndarray  # (rank, subjects, columns)
+    design: np.ndarray  # (rank * subjects, columns)
+    subject: np.ndarray
     y: np.ndarray  # (rank, subjects)
     residual: np.ndarray
     visits: np.ndarray
@@ -97,4 +100,7 @@ def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: i
         short_y[: left.shape[2], who] = rotated[..., 0].T
         residual[who] = ((y[rows, None] - left @ rotated) ** 2).sum(axis=(1, 2))
         rank = max(rank, kept.sum(axis=1).max())
-    return Compressed(short[:rank], short_y[:rank], residual, count.astype(float))
+    owner = np.tile(np.arange(subjects), rank)
+    return Compressed(
+        np.vstack(list(short[:rank])), owner, short_y[:rank], residual, count.astype(float)
+    )

@@ -1,5 +1,6 @@
 """A relative-risk submodel: its terms, and its log hazard at quadrature nodes."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import NamedTuple
@@ -15,11 +16,11 @@ from pymc_jm.model.columns import ONE, Column, LinearArrays, factorise, marker_c
 from pymc_jm.model.design import Design, refuse_collinear
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.markers import MarkerModel, stable_mean
-from pymc_jm.model.options import Event, check_choice
+from pymc_jm.model.options import Event, check_choice, check_nodes
+from pymc_jm.model.panels import Panels
 from pymc_jm.model.quadrature import cut
 from pymc_jm.model.syntax import Association, EventFormula, column_names
 
-MAX_NODES = 100
 MAX_STRATA = 100
 
 
@@ -30,21 +31,6 @@ class Term(NamedTuple):
     association: Association
     column: int
     effect: int | None = None  # for shared(): which of the marker's random effects
-
-
-class HazardArrays(NamedTuple):
-    """The arguments of the `Hazard` kernel, after the coefficients."""
-
-    bases: np.ndarray
-    first: np.ndarray
-    weights: np.ndarray
-    happened: np.ndarray
-
-
-class Panels(NamedTuple):
-    linear: LinearArrays
-    hazard: HazardArrays
-    spell: np.ndarray  # that each panel is a piece of
 
 
 class EventModel:
@@ -64,8 +50,7 @@ class EventModel:
         cohort: Cohort,
     ) -> None:
         check_choice("baseline", options.baseline, BASELINES)
-        if not (isinstance(options.nodes, int) and 2 <= options.nodes <= MAX_NODES):
-            raise FormulaError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
+        check_nodes(options.nodes)
         self.name, self.options, self.formula = name, options, formula
         self.spells, self.markers = spells, markers
         if not spells.happened.any():
@@ -124,6 +109,8 @@ class EventModel:
         return labels
 
     def _stratum(self, frame: pd.DataFrame) -> np.ndarray:
+        if not self.formula.strata:
+            return np.zeros(len(frame), dtype=np.int64)
         labels = self._stratum_labels(frame)
         if (found := self.strata.get_indexer(labels)).min(initial=0) < 0:
             unseen = labels[found < 0].unique().tolist()
@@ -220,34 +207,33 @@ class EventModel:
         labels = ["the baseline hazard"] * len(self.strata) + self.gamma_labels + self.alpha_labels
         refuse_collinear(np.hstack(columns), labels, f"the hazard of {self.name!r}")
 
-    def panels(self, cohort: Cohort, spells: Spells, order: int | None = None) -> Panels:
-        """The kernels' data for any intervals at risk, cut into panels in which all is smooth."""
-        breaks, times = self.baseline.breaks(spells)
-        breaks = np.r_[breaks, cohort.changes(self.cohort_columns)]
+    def panels(
+        self, cohort: Cohort, spells: Spells, order: int | None = None
+    ) -> tuple[Panels, LinearArrays, list[np.ndarray]]:
+        """For any intervals at risk: their panels, and the log hazard's trend with its bases."""
+        breaks, times = cohort.changes(self.cohort_columns), np.zeros(0)
         for association in self.formula.associations.values():
             own, common = kinks(association, self.markers[association.marker], cohort)
             breaks, times = np.r_[breaks, own], np.r_[times, common]
-        source, start, stop = cut(spells.subject, spells.start, spells.stop, breaks, times)
-        nodes, weights = self.baseline.nodes(start, stop, order or self.options.nodes)
-        nodes = np.vstack([nodes, stop])
-        # Covariates are read mid-panel, so one recorded at the event time does not enter its hazard.
-        held_at = np.tile((start + stop) / 2, len(nodes))
-        frame = self._frame(cohort, spells, np.tile(source, len(nodes)), nodes.ravel(), held_at)
-        stratum, subject = self._stratum(frame.iloc[: len(source)]), spells.subject[source]
+        panels = Panels(
+            self.baseline,
+            spells,
+            order or self.options.nodes,
+            breaks,
+            times,
+            stratum=lambda spell, time: self._stratum(self._frame(cohort, spells, spell, time, time)),
+            columns=self._first_indices[-1],
+        )
+        nodes = panels.times
+        held_at = np.tile(panels.held_at, len(nodes))
+        frame = self._frame(cohort, spells, np.tile(panels.spell, len(nodes)), nodes.ravel(), held_at)
         design = self.design(frame).T.reshape(-1, *nodes.shape)
-
-        columns = [
-            Column(np.zeros(nodes.shape), ONE),
-            *self._columns(cohort, design, subject, nodes, held_at),
-        ]
-        if self.is_weibull:
-            columns += self._weibull_columns(nodes, stratum, start > 0)
-        linear, trend_bases = factorise(columns, subject, len(nodes))
-        first, baseline_bases = self.baseline.basis(nodes)
-        happened = spells.happened[source] & (stop == spells.stop[source])
-        bases = np.concatenate([trend_bases, baseline_bases])
-        first = first + stratum * self.baseline.size
-        return Panels(linear, HazardArrays(bases, first, weights, happened * 1.0), source)
+        columns = itertools.chain(
+            [Column(np.zeros(nodes.shape), ONE)],
+            self._columns(cohort, design, panels.subject, nodes, held_at),
+            self._weibull_columns(nodes, panels.stratum, panels.start > 0) if self.is_weibull else [],
+        )
+        return panels, *factorise(columns, panels.subject, len(nodes))
 
     @property
     def _first_indices(self) -> list[int]:

@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_jm.model.correlations import CholeskyFactor
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import GAUSSIAN
 from pymc_jm.model.markers import MarkerModel, Measurements
@@ -24,13 +25,15 @@ def build_model(spec: Specification, priors: Priors) -> pm.Model:
             f"{labels[j]} ~ {labels[i]}" for i, j in zip(rows, columns, strict=True)
         ]
     with pm.Model(coords=coords) as model:
-        sd, factor = priors.random_sd(spec), priors.random_corr_factor(spec)
+        sd, partial = priors.random_sd(spec), priors.random_partial(spec)
+        pairs = data("pairs", np.c_[rows, columns])
+        factor = CholeskyFactor()(pt.ones_like(sd), partial, pairs)[0]
         pm.Deterministic("random_corr", factor @ factor.T, dims=("effect", "other_effect"))
         shape = model.dim_lengths["subject"], len(labels)
         b = pm.MvNormal(
             "b",
             np.zeros(len(labels)),
-            chol=sd[:, None] * factor,
+            chol=CholeskyFactor()(sd, partial, pairs)[0],
             dims=("subject", "effect"),
             shape=shape,
         )

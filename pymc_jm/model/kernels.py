@@ -1,17 +1,19 @@
-"""Linear predictors and the hazard integral, as Ops with gradients.
+"""Linear predictors, Gaussian measurements and the hazard integral, as Ops with gradients.
 
 Rows and panels are the last axis of every array, so that the inner loops are vectorised.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.kernel import JIT, Kernel, Variables
+from pymc_jm.density.kernel import INNER, JIT, Kernel, Shapes, Variables
 
 type Array = np.ndarray
 
 NO_EFFECT = -1
-CHUNK = 256
+CHUNK = 512
 _TAYLOR = tuple(1 / np.cumprod(np.r_[1.0, 1:13])[::-1])
 
 
@@ -19,42 +21,71 @@ _TAYLOR = tuple(1 / np.cumprod(np.r_[1.0, 1:13])[::-1])
 def linear(theta: Array, b: Array, table: Array, multipliers: Array, subject: Array) -> Array:
     """Sums of columns. Row j of `table` is (left, right, effect, place), and adds to out[place]
 
-    theta[left] * theta[right] * multipliers[j] * b[subject, effect].
+    theta[left] * theta[right] * multipliers[j] * b[effect, subject]. The last row has the last place.
     """
-    out = np.zeros((table[:, 3].max() + 1, len(subject)))
+    out = np.zeros((table[-1, 3] + 1, len(subject)))
     for j in range(len(table)):
-        weight, effect, total = theta[table[j, 0]] * theta[table[j, 1]], table[j, 2], out[table[j, 3]]
+        weight, effect, place = theta[table[j, 0]] * theta[table[j, 1]], table[j, 2], table[j, 3]
         if effect == NO_EFFECT:
             for i in range(len(subject)):
-                total[i] += weight * multipliers[j, i]
+                out[place, i] += weight * multipliers[j, i]
         else:
             for i in range(len(subject)):
-                total[i] += weight * multipliers[j, i] * b[np.uint64(subject[i]), effect]
+                out[place, i] += weight * multipliers[j, i] * b[effect, np.uint64(subject[i])]
     return out
 
 
 @njit(**JIT)
 def linear_gradient(
-    out_bar: Array, theta: Array, b: Array, table: Array, multipliers: Array, subject: Array
+    bar: Array, theta: Array, b: Array, table: Array, multipliers: Array, subject: Array
 ) -> tuple[Array, Array]:
     theta_bar, b_bar = np.zeros(len(theta)), np.zeros(b.shape)
     for j in range(len(table)):
-        left, right, effect, bar = table[j, 0], table[j, 1], table[j, 2], out_bar[table[j, 3]]
+        left, right, effect, place = table[j, 0], table[j, 1], table[j, 2], table[j, 3]
         weight, weight_bar = theta[left] * theta[right], 0.0
         if effect == NO_EFFECT:
             for i in range(len(subject)):
-                weight_bar += bar[i] * multipliers[j, i]
+                weight_bar += bar[place, i] * multipliers[j, i]
         else:
             for i in range(len(subject)):
-                owner, share = np.uint64(subject[i]), bar[i] * multipliers[j, i]
-                weight_bar += share * b[owner, effect]
-                b_bar[owner, effect] += share * weight
+                owner, share = np.uint64(subject[i]), bar[place, i] * multipliers[j, i]
+                weight_bar += share * b[effect, owner]
+                b_bar[effect, owner] += share * weight
         theta_bar[left] += weight_bar * theta[right]
         theta_bar[right] += weight_bar * theta[left]
     return theta_bar, b_bar
 
 
 @njit(**JIT)
+def gaussian(mean: Array, sigma: Array, y: Array, residual: Array, visits: Array) -> tuple[Array, Array]:
+    """Each subject's log-likelihood and sum of squares, from the rows of a `Compressed`."""
+    squares, log_likelihood, count = residual.copy(), np.empty(len(visits)), len(visits)
+    for k in range(len(y)):
+        for i in range(count):
+            squares[i] += (y[k, i] - mean[0, np.uint64(k * count + i)]) ** 2
+    precision, constant = 1 / sigma[0] ** 2, np.log(sigma[0] * np.sqrt(2 * np.pi))
+    for i in range(count):
+        log_likelihood[i] = -precision * squares[i] / 2 - visits[i] * constant
+    return log_likelihood, squares
+
+
+@njit(**JIT)
+def gaussian_gradient(
+    bar: Array, mean: Array, sigma: Array, y: Array, visits: Array, squares: Array
+) -> tuple[Array, Array]:
+    mean_bar, total, count, precision = np.empty(mean.shape), 0.0, len(visits), 1 / sigma[0] ** 2
+    for k in range(len(y)):
+        for i in range(count):
+            row = np.uint64(k * count + i)
+            mean_bar[0, row] = bar[i] * precision * (y[k, i] - mean[0, row])
+    for i in range(count):
+        total += bar[i] * (precision * squares[i] - visits[i])
+    sigma_bar = np.empty(1)
+    sigma_bar[0] = total / sigma[0]
+    return mean_bar, sigma_bar
+
+
+@njit(**INNER)
 def _exponentiate(x: Array, bits: Array, powers: Array) -> None:
     """exp in place, to 1e-13, saturating at exp(709). numba's own exp is not vectorised.
 
@@ -71,86 +102,132 @@ def _exponentiate(x: Array, bits: Array, powers: Array) -> None:
         x[i] *= powers[i]
 
 
+@njit(**INNER)
+def _run(first: Array, start: int) -> np.uint64:
+    """How many panels from `start` on share their baseline coefficients, up to a chunk."""
+    stop, limit = start + 1, min(start + CHUNK, len(first))
+    while stop < limit and first[np.uint64(stop)] == first[start]:
+        stop += 1
+    return np.uint64(stop - start)
+
+
 @njit(**JIT)
 def hazard(
-    trend: Array, baseline: Array, bases: Array, first: Array, weights: Array, happened: Array
-) -> tuple[Array, Array]:
-    """Each panel's log-likelihood, and its derivatives with respect to the bases' coefficients.
+    trend: Array,
+    baseline: Array,
+    curve: Array,
+    bases: Array,
+    first: Array,
+    weights: Array,
+    happened: Array,
+    group: Array,
+    groups: Array,
+) -> tuple[Array, Array, Array]:
+    """The log-likelihood of each of groups[0] groups of panels, then what the gradient needs.
 
     The log hazard is the sum of `bases` (basis, node, panel), weighted first by the rows of `trend`
-    and then by the baseline's coefficients from `first` on. A panel's last node is its end.
+    and then by the baseline's coefficients from `first` on, plus `curve` (node, panel) unless that
+    is empty. A panel's last node is its end. Panels are fastest in order of `first`.
     """
     count, nodes, panels = bases.shape
-    coefficients = np.empty((count, panels))
-    for r in range(count):
-        for i in range(panels):
-            coefficients[r, i] = (
-                trend[r, i] if r < len(trend) else baseline[np.uint64(first[i] + r - len(trend))]
-            )
-    log_likelihood, slopes = np.zeros(panels), np.zeros((count, panels))
-    scratch, bits = np.empty(CHUNK), np.empty(CHUNK, dtype=np.int64)
+    by_group, slopes, curve_slopes = np.zeros(groups[0]), np.zeros((count, panels)), curve.copy()
+    total, scratch, bits = np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK, dtype=np.int64)
     powers = bits.view(np.float64)
     # Both passes over a chunk's bases find them in the cache. Unsigned indices need no wrap-around.
-    for start in range(0, panels, CHUNK):
-        at, size = np.uint64(start), np.uint64(min(CHUNK, panels - start))
-        rate = scratch[:size]
+    start = 0
+    while start < panels:
+        at, size = np.uint64(start), _run(first, start)
+        rate, offset = scratch[:size], first[start] - len(trend)
+        start += len(rate)
+        for i in range(size):
+            total[i] = 0
         for k in range(nodes):
-            rate[:] = 0
-            for r in range(count):
+            for i in range(size):
+                rate[i] = curve[k, at + i] if len(curve) else 0.0
+            for r in range(len(trend)):
                 for i in range(size):
-                    rate[i] += coefficients[r, at + i] * bases[r, k, at + i]
+                    rate[i] += trend[r, at + i] * bases[r, k, at + i]
+            for r in range(len(trend), count):
+                coefficient = baseline[offset + r]
+                for i in range(size):
+                    rate[i] += coefficient * bases[r, k, at + i]
             if k < nodes - 1:
                 _exponentiate(rate, bits, powers)
                 for i in range(size):
                     rate[i] *= -weights[k, at + i]
-                    log_likelihood[at + i] += rate[i]
+                    total[i] += rate[i]
             else:
                 for i in range(size):
-                    log_likelihood[at + i] += happened[at + i] * rate[i]
+                    total[i] += happened[at + i] * rate[i]
                     rate[i] = happened[at + i]
             for r in range(count):
                 for i in range(size):
                     slopes[r, at + i] += rate[i] * bases[r, k, at + i]
-    return log_likelihood, slopes
+            if len(curve):
+                for i in range(size):
+                    curve_slopes[k, at + i] = rate[i]
+        for i in range(size):
+            by_group[np.uint64(group[at + i])] += total[i]
+    return by_group, slopes, curve_slopes
 
 
 @njit(**JIT)
 def hazard_gradient(
-    bar: Array, trend: Array, baseline: Array, first: Array, slopes: Array
-) -> tuple[Array, Array]:
-    trend_bar, baseline_bar = np.empty(trend.shape), np.zeros(len(baseline))
-    for r in range(len(trend)):
-        for i in range(len(first)):
-            trend_bar[r, i] = bar[i] * slopes[r, i]
-    for i in range(len(first)):
+    bar: Array,
+    trend: Array,
+    baseline: Array,
+    curve: Array,
+    first: Array,
+    group: Array,
+    slopes: Array,
+    curve_slopes: Array,
+) -> tuple[Array, Array, Array]:
+    trend_bar, baseline_bar, curve_bar = np.empty(trend.shape), np.zeros(len(baseline)), curve.copy()
+    start, weight = 0, np.empty(CHUNK)
+    while start < len(first):
+        at, size, offset = np.uint64(start), _run(first, start), first[start] - len(trend)
+        start += np.int64(size)
+        for i in range(size):
+            weight[i] = bar[np.uint64(group[at + i])]
+        for r in range(len(trend)):
+            for i in range(size):
+                trend_bar[r, at + i] = weight[i] * slopes[r, at + i]
         for r in range(len(trend), len(slopes)):
-            baseline_bar[np.uint64(first[i] + r - len(trend))] += bar[i] * slopes[r, i]
-    return trend_bar, baseline_bar
-
-
-class LinearGradient(Kernel):
-    function = staticmethod(linear_gradient)
-    output_ndims = (1, 2)
-
-
-class HazardGradient(Kernel):
-    function = staticmethod(hazard_gradient)
-    output_ndims = (2, 1)
+            total = 0.0
+            for i in range(size):
+                total += weight[i] * slopes[r, at + i]
+            baseline_bar[offset + r] += total
+        for k in range(len(curve)):
+            for i in range(size):
+                curve_bar[k, at + i] = weight[i] * curve_slopes[k, at + i]
+    return trend_bar, baseline_bar, curve_bar
 
 
 class Linear(Kernel):
-    function = staticmethod(linear)
-    output_ndims = (2,)
+    function, gradient = staticmethod(linear), staticmethod(linear_gradient)
     differentiable = 2, 1
 
-    def gradients(self, bars: Variables, inputs: Variables, outputs: Variables) -> Variables:
-        return LinearGradient()(*bars, *inputs)
+    def shapes(self, *_: Any) -> Shapes:
+        return [(None, None)]
+
+
+class Gaussian(Kernel):
+    function, gradient = staticmethod(gaussian), staticmethod(gaussian_gradient)
+    differentiable = 2, 1
+
+    def shapes(self, *_: Any) -> Shapes:
+        return [(None,), (None,)]
+
+    def context(self, inputs: Variables, outputs: Variables) -> Variables:
+        return [inputs[2], inputs[4], outputs[1]]
 
 
 class Hazard(Kernel):
-    function = staticmethod(hazard)
-    output_ndims = (1, 2)
-    differentiable = 2, 1
+    function, gradient = staticmethod(hazard), staticmethod(hazard_gradient)
+    differentiable = 3, 1
 
-    def gradients(self, bars: Variables, inputs: Variables, outputs: Variables) -> Variables:
-        return HazardGradient()(*bars, *inputs[:2], inputs[3], outputs[1])
+    def shapes(self, *_: Any) -> Shapes:
+        return [(None,), (None, None), (None, None)]
+
+    def context(self, inputs: Variables, outputs: Variables) -> Variables:
+        return [inputs[4], inputs[7], *outputs[1:]]

@@ -6,6 +6,8 @@ from typing import Any
 
 from pymc_jm.errors import FormulaError
 
+MAX_NODES = 100
+
 
 @dataclass(frozen=True)
 class Marker:
@@ -45,6 +47,11 @@ class Event:
     knots: int | Sequence[float] | None = None
     centre: Mapping[str, float] = field(default_factory=dict)
     nodes: int = 7
+
+
+def check_nodes(nodes: object) -> None:
+    if not (isinstance(nodes, int) and 2 <= nodes <= MAX_NODES):
+        raise FormulaError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
 
 
 def check_choice(what: str, choice: object, choices: Collection[str]) -> None:

@@ -97,10 +97,11 @@ class Priors:
         def default(name: str, **shape: Any) -> TensorVariable:
             axes, factor = unimodular(root)
             unit = _fixed_size(f"{name}_unit", np.repeat(factor, len(root)))
+            spread = _fixed_size(f"{name}_spread", np.repeat(sd * factor, len(root)))
             contrasts = _fixed_size(f"{name}_contrasts", np.linalg.inv(axes))
             self.numbers[name] = root @ root.T
             axes = _fixed_size(f"{name}_axes", axes)
-            return WhitenedNormal(name, mean, contrasts, sd * unit, axes, unit, **shape)
+            return WhitenedNormal(name, mean, contrasts, spread, axes, unit, **shape)
 
         return self._add(name, dims, text, default)
 
@@ -127,14 +128,14 @@ class Priors:
         spreads = np.concatenate([marker.effect_spreads for marker in spec.markers.values()])
         return self._half_normal("random_sd", ("effect",), 2.5 * spreads)
 
-    def random_corr_factor(self, spec: Specification) -> TensorVariable:
-        """The Cholesky factor of the correlations: LKJ within each block, and zero between blocks.
+    def random_partial(self, spec: Specification) -> TensorVariable:
+        """Partial correlations, shifted to (0, 1), that make each block's correlations LKJ.
 
         Under LKJ, partial correlations are independent betas (Lewandowski, Kurowicka and Joe, 2009).
         """
-        width, (rows, columns) = len(spec.blocks), spec.correlated_pairs
-        if not len(rows):
-            return pt.eye(width)
+        columns = spec.correlated_pairs[1]
+        if not len(columns):
+            return _fixed_size("no_pairs", np.zeros(0))
         eta = 2.0
         if "random_corr" in self.given:
             if not isinstance(self.given["random_corr"].owner.op, LKJCorrRV):
@@ -143,13 +144,7 @@ class Priors:
         self.text["random_corr"] = f"LKJ({eta:g})"
         later = np.array([(spec.blocks[j + 1 :] == spec.blocks[j]).sum() for j in columns])
         a = eta + (later - 1) / 2
-        partial = 2 * pm.Beta("random_partial", a, a, dims="effect_pair", shape=len(a)) - 1
-        below = pt.zeros((width, width))[rows, columns].set(partial)
-        is_earlier = (rows[:, None] == np.arange(width))[:, :, None] & (
-            columns[:, None] < np.arange(width)
-        )[:, None]
-        log_remaining = (pt.log1p(-(partial**2))[:, None, None] * is_earlier).sum(0) / 2
-        return (below + np.eye(width)) * pt.exp(log_remaining)
+        return pm.Beta("random_partial", a, a, dims="effect_pair", shape=len(a))
 
     def alpha(self, event: EventModel, dim: str) -> TensorVariable:
         root = np.zeros((len(event.terms),) * 2)
@@ -158,11 +153,13 @@ class Priors:
             same = np.flatnonzero([other == kind for other in kinds])
             root[np.ix_(same, same)] = whitening(event.term_spreads[:, same])
         text = "Normal: 0, SD 2.5 per SD of the marker"
-        return self._normal(f"{event.name}_alpha", (dim,), text, np.zeros(len(root)), root, 2.5)
+        return self._normal(
+            f"{event.name}_alpha", (dim,), text, _fixed_size("zeros", np.zeros(len(root))), root, 2.5
+        )
 
     def gamma(self, event: EventModel, dim: str, alpha: TensorVariable | None) -> TensorVariable:
         name, w = f"{event.name}_gamma", event.w - event.w.mean(axis=0)
-        root, mean = whitening(w), np.zeros(w.shape[1])
+        root, mean = whitening(w), _fixed_size("zeros", np.zeros(w.shape[1]))
         if alpha is not None and any(
             np.ptp(event.design.matrix[:, term.column]) for term in event.terms
         ):
@@ -180,9 +177,8 @@ class Priors:
     def log_baseline(self, event: EventModel, strata: Dims, coefficients: Dims) -> TensorVariable:
         name, spells = f"{event.name}_log_baseline", event.spells
         crude = np.log(spells.happened.sum() / (spells.stop - spells.start).sum())
-        mean = _fixed_size(f"{name}_mean", crude)
         if not isinstance(event.baseline, Spline) or name in self.given:
-            text = f"Normal({crude:.3g}, 5)"
+            text, mean = f"Normal({crude:.3g}, 5)", _fixed_size(f"{name}_mean", crude)
             return self._add(
                 name, strata + coefficients, text, lambda n, **s: pm.Normal(n, mean, 5, **s)
             )
@@ -192,11 +188,11 @@ class Priors:
 
         smoothing = self._add(f"{event.name}_smoothing", strata, "Gamma(5, 0.5)", gamma, positive=True)
         self.text[name] = f"Normal: level {crude:.3g} and trend 0, SD 5; second differences by smoothing"
-        return _penalised_spline(event, name, mean, smoothing, strata + coefficients)
+        return _penalised_spline(event, name, crude, smoothing, strata + coefficients)
 
 
 def _penalised_spline(
-    event: EventModel, name: str, mean: TensorVariable, smoothing: TensorVariable, dims: Dims
+    event: EventModel, name: str, level: float, smoothing: TensorVariable, dims: Dims
 ) -> TensorVariable:
     """Coefficients whose second differences are N(0, 1 / smoothing).
 
@@ -230,4 +226,6 @@ def _penalised_spline(
     unit = (from_data + smoothing[..., None] * from_penalty) ** -0.5
     axes = _fixed_size(f"{name}_axes", np.array(axes)[squeeze])
     shape = (len(event.strata), size)[-len(dims) :]
-    return WhitenedNormal(name, mean * np.ones(size), contrasts, sd, axes, unit, dims=dims, shape=shape)
+    mean = _fixed_size(f"{name}_mean", np.full(size, level))
+    contrasts = _fixed_size(f"{name}_contrasts", contrasts)
+    return WhitenedNormal(name, mean, contrasts, sd, axes, unit, dims=dims, shape=shape)

@@ -11,17 +11,18 @@ from pytensor.tensor import TensorVariable
 from pymc_jm.density.graphs import join
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.columns import LinearArrays, compress, marker_arrays
-from pymc_jm.model.events import EventModel, HazardArrays
+from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import GAUSSIAN
 from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.kernels import Hazard, Linear
+from pymc_jm.model.kernels import Gaussian, Hazard, Linear
 from pymc_jm.model.markers import MarkerModel, Measurements
+from pymc_jm.model.panels import HazardArrays
 
 type Tensors = Mapping[str, TensorVariable]
 
 
 def _linear(theta: list[Any], b: TensorVariable, data: Tensors) -> TensorVariable:
-    return Linear()(join(theta), b, *(data[field] for field in LinearArrays._fields))
+    return Linear()(join(theta), b.T, *(data[field] for field in LinearArrays._fields))
 
 
 def marker_data(marker: MarkerModel, measured: Measurements, subjects: int) -> dict[str, np.ndarray]:
@@ -29,9 +30,7 @@ def marker_data(marker: MarkerModel, measured: Measurements, subjects: int) -> d
         arrays = marker_arrays(marker, measured.design, measured.subject)
         return arrays._asdict() | {"y": measured.y.astype(marker.family.distribution.rv_op.dtype)}
     short = compress(measured.design, measured.y, measured.subject, subjects)
-    arrays = marker_arrays(
-        marker, np.vstack(list(short.design)), np.tile(np.arange(subjects), len(short.y))
-    )
+    arrays = marker_arrays(marker, short.design, short.subject)
     return arrays._asdict() | {"y": short.y, "residual": short.residual, "visits": short.visits}
 
 
@@ -43,18 +42,19 @@ def family_arguments(marker: MarkerModel, values: Tensors, b: TensorVariable, da
 def marker_terms(
     marker: MarkerModel, values: Tensors, b: TensorVariable, data: Tensors
 ) -> TensorVariable:
-    arguments, y = family_arguments(marker, values, b, data), data["y"]
-    if marker.family is not GAUSSIAN:
-        by_row = pm.logp(marker.family.distribution.dist(**arguments), y)
-        return pt.zeros(b.shape[0])[data["subject"]].inc(by_row)
-    squares = data["residual"] + ((y - arguments["mu"].reshape(y.shape)) ** 2).sum(0)
-    sigma = arguments["sigma"]
-    return -squares / (2 * sigma**2) - data["visits"] * (pt.log(sigma) + np.log(2 * np.pi) / 2)
+    if marker.family is GAUSSIAN:
+        mean = _linear([np.ones(1), values[f"{marker.name}_beta"]], b, data)
+        sigma = values[f"{marker.name}_sigma"][None]
+        return Gaussian()(mean, sigma, data["y"], data["residual"], data["visits"])[0]
+    arguments = family_arguments(marker, values, b, data)
+    by_row = pm.logp(marker.family.distribution.dist(**arguments), data["y"])
+    return pt.zeros(b.shape[0])[data["subject"]].inc(by_row)
 
 
 def event_data(event: EventModel, cohort: Cohort, spells: Spells) -> dict[str, np.ndarray]:
-    panels = event.panels(cohort, spells)
-    return panels.linear._asdict() | panels.hazard._asdict()
+    panels, linear, bases = event.panels(cohort, spells)
+    hazard = panels.arrays(bases, panels.subject, len(cohort.end))
+    return linear._asdict() | hazard._asdict() | {"curve": np.zeros((0, 0))}
 
 
 def event_theta(event: EventModel, values: Mapping[str, Any]) -> list[Any]:
@@ -72,5 +72,5 @@ def event_theta(event: EventModel, values: Mapping[str, Any]) -> list[Any]:
 
 def event_terms(event: EventModel, values: Tensors, b: TensorVariable, data: Tensors) -> TensorVariable:
     trend, baseline = _linear(event_theta(event, values), b, data), values[f"{event.name}_log_baseline"]
-    by_panel, _ = Hazard()(trend, baseline.ravel(), *(data[field] for field in HazardArrays._fields))
-    return pt.zeros(b.shape[0])[data["subject"]].inc(by_panel)
+    arrays = (data[field] for field in HazardArrays._fields)
+    return Hazard()(trend, baseline.ravel(), data["curve"], *arrays)[0]

@@ -1,13 +1,14 @@
 """Predicted risks beside what happened: scores, ROC curves and calibration, with intervals."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from arviz_plots import PlotCollection
 from scipy.special import expit, logit
 
 from pymc_jm.errors import DataError
@@ -15,6 +16,9 @@ from pymc_jm.prediction import accuracy
 from pymc_jm.prediction.accuracy import Outcomes
 from pymc_jm.prediction.histories import per_subject
 from pymc_jm.reports import plots
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
 
 HORIZONS = 10  # for the integrated Brier score
 RESAMPLES = 1000

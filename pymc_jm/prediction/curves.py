@@ -22,7 +22,7 @@ class Trajectory:
         self._beta, self._arrays = f"{marker.name}_beta", marker_arrays(marker, design, subject)
 
     def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
-        return linear(np.append(1.0, values[self._beta]), b, *self._arrays)[0]
+        return linear(np.append(1.0, values[self._beta]), b.T.copy(), *self._arrays)[0]
 
 
 class Exposure:
@@ -33,20 +33,19 @@ class Exposure:
     ) -> None:
         self._event, self._shape = event, spells.start.shape
         spells = Spells(spells.rows, spells.start, spells.stop, np.zeros(self._shape, dtype=bool))
-        self._panels = (
-            event.panels(cohort, spells, order) if (spells.stop > spells.start).any() else None
-        )
+        self._hazard = None
+        if (spells.stop > spells.start).any():
+            panels, self._linear, bases = event.panels(cohort, spells, order)
+            self._hazard = panels.arrays(bases, panels.spell, len(spells.stop))
 
     def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
-        if self._panels is None:
+        if self._hazard is None:
             return np.zeros(self._shape)
         trend = linear(
-            np.concatenate(event_theta(self._event, values), axis=None), b, *self._panels.linear
+            np.concatenate(event_theta(self._event, values), axis=None), b.T.copy(), *self._linear
         )
         baseline = np.array(values[f"{self._event.name}_log_baseline"]).ravel()
-        return np.bincount(
-            self._panels.spell, -hazard(trend, baseline, *self._panels.hazard)[0], *self._shape
-        )
+        return -hazard(trend, baseline, np.zeros((0, 0)), *self._hazard)[0]
 
 
 def steps(spells: Spells, start: np.ndarray, stop: np.ndarray) -> Spells:

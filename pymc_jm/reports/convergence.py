@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import arviz as az
+import arviz_stats
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -41,7 +41,9 @@ def as_rows(posterior: xr.Dataset) -> xr.DataArray:
 
 def diagnostics(draws: xr.DataArray) -> pd.DataFrame:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        table = az.summary(draws.to_dataset(), round_to="none").set_axis(draws["parameter"].to_numpy())
+        table = arviz_stats.summary(draws.to_dataset(), round_to="none").set_axis(
+            draws["parameter"].to_numpy()
+        )
     return table[["mean", "sd", "mcse_mean", "ess_bulk", "ess_tail", "r_hat"]]
 
 

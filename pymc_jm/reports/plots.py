@@ -1,13 +1,16 @@
-"""Figures, as ArviZ `PlotCollection`s on Matplotlib."""
+"""Figures, as ArviZ `PlotCollection`s on Matplotlib. Both are slow to import, so that waits for a plot."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from arviz_plots import PlotCollection, plot_ppc_censored, plot_ppc_dist
-from matplotlib.lines import Line2D
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
 
 SAMPLE = "chain", "draw"
 
@@ -20,6 +23,8 @@ def as_text(label: object) -> str:
 def _panels(
     dim: str, names: Sequence[Any], size: tuple[float, float], figure_kwargs: Mapping[str, Any]
 ) -> tuple[PlotCollection, list[Any]]:
+    from arviz_plots import PlotCollection
+
     columns = min(len(names), 3)
     figsize = size[0] * columns, size[1] * -(-len(names) // columns)
     data = xr.Dataset({"panel": (dim, np.zeros(len(names)))}, {dim: list(names)})
@@ -94,16 +99,19 @@ def plot_calibration(
     return collection
 
 
-def _predictive(
-    plot: Callable[..., PlotCollection], checks: xr.DataTree, name: str, options: dict
-) -> Any:
-    """ArviZ's plot with a legend, and its one panel."""
+def _predictive(plot: str, checks: xr.DataTree, name: str, options: dict) -> Any:
+    """The ArviZ plot of that name with a legend, and its one panel."""
+    import arviz_plots
+    from matplotlib.lines import Line2D
+
     sizes = checks["posterior_predictive"].sizes
     defaults = {
         "num_samples": min(50, sizes["chain"] * sizes["draw"]),
         "figure_kwargs": {"figsize": (6.5, 4), "layout": "constrained"},
     }
-    collection = plot(checks, var_names=name, backend="matplotlib", **defaults | options)
+    collection = getattr(arviz_plots, plot)(
+        checks, var_names=name, backend="matplotlib", **defaults | options
+    )
     axes = collection.get_target(name, {})
     lines = [
         Line2D([], [], color="black", label="Observed"),
@@ -114,7 +122,7 @@ def _predictive(
 
 
 def plot_marker_check(checks: xr.DataTree, name: str, label: str, options: dict) -> PlotCollection:
-    collection, axes = _predictive(plot_ppc_dist, checks, name, {"kind": "ecdf"} | options)
+    collection, axes = _predictive("plot_ppc_dist", checks, name, {"kind": "ecdf"} | options)
     axes.set(title="", xlabel=as_text(label.replace("`", "")))
     if "kind" not in options:
         axes.set_ylabel("Cumulative share of measurements")
@@ -122,7 +130,7 @@ def plot_marker_check(checks: xr.DataTree, name: str, label: str, options: dict)
 
 
 def plot_event_check(checks: xr.DataTree, time_label: str, options: dict) -> PlotCollection:
-    collection, axes = _predictive(plot_ppc_censored, checks, "event_time", options)
+    collection, axes = _predictive("plot_ppc_censored", checks, "event_time", options)
     last = float(checks["observed_data"]["event_time"].max())
     axes.set(
         xlim=(0, 0.999 * last), xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free"

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-import arviz as az
 import numpy as np
 import xarray as xr
 
@@ -97,7 +96,8 @@ class Report:
 
     def save(self, path: str | PathLike) -> None:
         """Write one self-contained HTML page, with plots of the slowest parameters."""
-        import matplotlib.pyplot as plt  # choosing a backend is slow, and most uses need none
+        import arviz as az  # the plotting libraries are slow to import, and most uses need none
+        import matplotlib.pyplot as plt
 
         slowest = self.parameters["ess_bulk"].fillna(0).sort_values().index
         moving = [

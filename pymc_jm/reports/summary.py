@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import arviz as az
+import arviz_stats
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -42,7 +42,7 @@ def _reported(
 def summarise(spec: Specification, posterior: xr.Dataset, ci_prob: float) -> pd.DataFrame:
     submodels, terms, draws, is_ratio = zip(*_reported(spec, posterior), strict=True)
     stacked = xr.Dataset({"x": (("chain", "draw", "row"), np.stack(draws, axis=-1))})
-    table = az.summary(stacked, ci_prob=ci_prob, ci_kind="eti", round_to="none")
+    table = arviz_stats.summary(stacked, ci_prob=ci_prob, ci_kind="eti", round_to="none")
     table.index = pd.MultiIndex.from_arrays([submodels, terms], names=["submodel", "term"])
     table = table.rename(columns=dict(zip(table.columns[2:4], ["lower", "upper"], strict=True)))
     ratios = np.exp(table.loc[list(is_ratio), ["mean", "lower", "upper"]])

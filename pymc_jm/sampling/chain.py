@@ -7,13 +7,14 @@ from pymc_jm.density.graphs import Point
 from pymc_jm.density.subjects import Probe
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
-from pymc_jm.proposals import Proposal
+from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.proposals.tuning import worst_autocorrelation
 from pymc_jm.sampling import startup
 from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, SubjectMove
 
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
 MAX_SWEEPS = 8
+MAX_PERIOD = 3  # sweeps from one move of the subjects to the next
 MAX_SURPRISES = 50  # in one move
 
 
@@ -41,12 +42,17 @@ class Chain:
         if proposal:
             self.moves.append(ParameterMove(target, proposal))
         self.sweeps, self._chooses_sweeps = sweeps or 1, sweeps is None
+        self.period = 1
         self.is_fitted = False
+        self._swept = 0
+        self._outcomes: dict[int, Outcome] = {}
+        self._jolts: list[np.ndarray] = []  # how the subjects' moves changed the parameters' gradient
         self._count = 0
         self._window: list[np.ndarray] = []
         self._last: tuple[bytes, State] | None = None
 
-    def draw(self, point: Point, rng: np.random.Generator, tune: bool) -> tuple[Point, list[Outcome]]:
+    def draw(self, point: Point, rng: np.random.Generator, tune: bool) -> tuple[Point, list[tuple]]:
+        """The next point, and the fields of each move's latest `Outcome`."""
         if self._count == 0:
             self.target.check_start(point)
         if not tune and not self.is_fitted:
@@ -59,11 +65,14 @@ class Chain:
                 state = self._start(state, point, rng)
         nonfinite = [0.0] * len(self.moves)
         for _ in range(self.sweeps):
-            outcomes = []
-            for k, move in enumerate(self.moves):
-                state, outcome = self._move(move, state, point, rng, tune)
-                nonfinite[k] += outcome.nonfinite
-                outcomes.append(outcome._replace(nonfinite=nonfinite[k]))
+            for k in range(self._swept % self.period > 0, len(self.moves)):
+                before = state
+                state, self._outcomes[k] = self._move(self.moves[k], state, point, rng, tune)
+                nonfinite[k] += self._outcomes[k].nonfinite
+                if tune and k + 1 < len(self.moves):
+                    self._jolts.append(state.gradient - before.gradient)
+            self._swept += 1
+        outcomes = [(*self._outcomes[k][:-1], count) for k, count in enumerate(nonfinite)]
         point = self.target.write(state, point)
         self._count += 1
         if tune:
@@ -74,7 +83,9 @@ class Chain:
     def fit_untuned(self) -> None:
         """Fit from the model's own initial point, so that the kernel ignores the chain's start."""
         origin = self.target.origin
-        self._fit(self.target.read(origin), origin, np.random.default_rng(0))
+        state = self._fit(self.target.read(origin), origin, np.random.default_rng(0))
+        if self._searches:
+            fit_carry(self.target, state.x, state)
 
     def _start(self, state: State, point: Point, rng: np.random.Generator) -> State:
         state = self._fit(state, point, rng)
@@ -101,7 +112,7 @@ class Chain:
         refitted = self.target.read(point)
         if np.isfinite(refitted.log_density):
             return refitted
-        self.target.use(previous)
+        self.target.approximation = previous
         return state
 
     def _adapt(self, state: State, point: Point) -> State:
@@ -114,7 +125,22 @@ class Chain:
         if self.target.effects and self._count in (self.tune // 8, self.tune * 2 // 5):
             anchor = np.mean(self._window[len(self._window) // 4 :], axis=0)
             state, self._window = self._refit(anchor, state, point), []
+            self._choose_period()
         return state
+
+    def _choose_period(self) -> None:
+        """Move the subjects less often if that hardly shifts the parameters' conditional."""
+        move, jolts, self._jolts = self.moves[-1], np.array(self._jolts), []
+        if (
+            isinstance(move, ParameterMove)
+            and isinstance(move.proposal, Hamiltonian)
+            and len(jolts) > 25
+        ):
+            covariance = move.proposal.root @ move.proposal.root.T
+            share = (((jolts @ covariance) ** 2).mean(axis=0) / np.diagonal(covariance)).max() / 2
+            # Autocorrelation time grows by about share * period; the subjects cost two evaluations.
+            best = np.sqrt(2 / move.proposal.leaps / (share + 1e-9))
+            self.period = int(np.clip(np.nan_to_num(best), 1, MAX_PERIOD))
 
     def _move(
         self,

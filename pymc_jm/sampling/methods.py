@@ -22,6 +22,8 @@ from pymc_jm.sampling.chain import Chain
 from pymc_jm.sampling.moves import Outcome
 from pymc_jm.sampling.rule import Ratio
 
+MANY_SUBJECTS = 2000  # from here on, the curvature at the mode leaves little to tune
+
 
 class MetropolisStep(BlockedStep):
     """Translates between PyMC and a `Chain`. The public steps differ only in how they set it up."""
@@ -239,6 +241,8 @@ class JointMetropolis(MetropolisStep):
         labels = [effects[0].name, "population"]
         proposal = Hamiltonian(target_accept)
         super().__init__(target, rvs + effects, labels, proposal, moves_subjects=True, sweeps=sweeps)
+        if target.shape[1] >= MANY_SUBJECTS:
+            self.default_tune_steps = min(self.default_tune_steps, 80 + target.own.size)
 
 
 def steps(

@@ -29,7 +29,7 @@ class Ratio:
 
     def __post_init__(self) -> None:
         log_ratio = self.log_ratio
-        self.acceptance = np.exp(np.fmin(log_ratio, 0.0)) * np.isfinite(log_ratio)
+        self.acceptance = np.exp(np.fmin(log_ratio, 0.0)) * (abs(log_ratio) < np.inf)
 
     @property
     def log_ratio(self) -> Any:
@@ -38,7 +38,9 @@ class Ratio:
     @property
     def is_nonfinite(self) -> Any:
         """Whether the candidate has no finite density, or its ratio is undefined."""
-        return ~np.isfinite(self.log_target + self.log_jacobian) | np.isnan(self.log_proposal)
+        # Comparisons serve numbers and arrays alike, and cost a number far less than NumPy's calls.
+        is_finite = abs(self.log_target + self.log_jacobian) < np.inf
+        return (is_finite & (self.log_proposal <= np.inf)) == 0
 
     def accepts(self, uniform: Any) -> Any:
         """The decision, given a draw from the uniform distribution on [0, 1)."""

@@ -15,7 +15,7 @@ MAX_ROUNDS = 40
 
 def _anchored(target: Target, state: State, rng: np.random.Generator) -> State:
     """Refit the carry at the state, and draw the effects afresh."""
-    fit_carry(target, state.x, state)
+    fit_carry(target, state.x, state, roughly=True)
     state = target.evaluate(state.x, np.zeros_like(state.u))
     with suppress(MissedDependence):  # the chain's own moves will meet it too, and probe again
         state, _ = SubjectMove(target)(state, rng, tune=False)
@@ -33,11 +33,13 @@ def jitter(target: Target, state: State, rng: np.random.Generator) -> State:
 
 def climb(target: Target, state: State, rng: np.random.Generator) -> State:
     """Newton steps in the carried coordinates, until one is no longer than the posterior is wide."""
+    near = len(state.x) + 4
     for _ in range(MAX_ROUNDS):
         state, _, distance = newton_step(target, _anchored(target, state, rng))
-        if distance < len(state.x) + 4:
+        if distance < near:
             break
-    return _anchored(target, state, rng)
+        state = newton_step(target, state)[0]  # a second step costs far less than a new anchor
+    return state
 
 
 def disperse(target: Target, mode: State, rng: np.random.Generator) -> State:

@@ -5,6 +5,7 @@ from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ConvergenceWarning, DataError, FormulaError, ModelError, ResultError
 from pymc_jm.joint_model import JointModel
 from pymc_jm.ml.likelihood import MarginalLikelihood, compute_log_likelihood, fit_ml
+from pymc_jm.model.families import Family
 from pymc_jm.model.options import Event, Marker
 from pymc_jm.reports.report import report
 from pymc_jm.sampling.methods import (
@@ -19,6 +20,7 @@ __all__ = [
     "ConvergenceWarning",
     "DataError",
     "Event",
+    "Family",
     "FormulaError",
     "JointModel",
     "LogVarianceMetropolis",

@@ -20,7 +20,7 @@ from pymc_jm.fitting import Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
 from pymc_jm.model.description import KEY, check_result, describe, in_words, stamp
-from pymc_jm.model.graph import build_model, likelihood_of
+from pymc_jm.model.graph import ENTRY, build_model, likelihood_of
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
@@ -43,20 +43,23 @@ class JointModel(Predictions):
         By name, each a formula such as "log(bili) ~ year + (year | id)", or a `Marker`.
     events
         By name, each a formula such as "Surv(years, status == 'dead') ~ sex + value(bili)", or an
-        `Event`. Several are competing risks.
+        `Event`. Several are competing risks, unless they are recurrent or transitions.
     visits, subjects
         pandas or Polars frames, with a row per visit and a row per subject. Leave `subjects` out if
         `visits` is one long table in which the subjects' columns repeat.
     time
         The column of visit times.
     subject
-        The column of ids; by default the grouping of the random effects.
+        The column of ids. It is needed only if the formulas also group subjects, as by centre.
     priors
         Distributions such as `pm.Normal.dist(0, 1)`, by the names that `print(model)` lists.
     correlate_markers
         Whether different markers' random effects are correlated.
     after_follow_up
         "error" or "drop", for measurements after a subject's follow-up has ended.
+    effects_at
+        Under delayed entry, whether the random effects' distribution describes subjects at their
+        "entry", or at the time "origin", before any have been lost.
 
     Attributes
     ----------
@@ -76,6 +79,7 @@ class JointModel(Predictions):
         priors: Mapping[str, Any] | None = None,
         correlate_markers: bool = True,
         after_follow_up: str = "error",
+        effects_at: str = "entry",
     ) -> None:
         self._spec = Specification(
             markers,
@@ -86,6 +90,7 @@ class JointModel(Predictions):
             subject=subject,
             correlate_markers=correlate_markers,
             after_follow_up=after_follow_up,
+            effects_at=effects_at,
         )
         self._priors = Priors(priors or {})
         self.pymc = build_model(self._spec, self._priors)
@@ -100,6 +105,8 @@ class JointModel(Predictions):
             "priors": priors,
             "correlate_markers": correlate_markers,
             "after_follow_up": after_follow_up,
+            "effects_at": effects_at,
+            "subject": subject,
         }
 
     def __repr__(self) -> str:
@@ -153,7 +160,14 @@ class JointModel(Predictions):
 
         `likelihood` and `priors` name any potentials that you have added to `pymc`.
         """
+        if self._spec.clusters.columns:
+            raise ModelError(
+                f"Subjects share the effects of {self._spec.clusters.columns[0]!r}, so maximum "
+                "likelihood cannot integrate them out. Use `fit()`, or make it a covariate or a stratum."
+            )
+        return self._likelihood(likelihood, priors)
 
+    def _likelihood(self, likelihood: Sequence[str], priors: Sequence[str]) -> MarginalLikelihood:
         def build() -> MarginalLikelihood:
             own = likelihood_of(self._spec, self.pymc)
             own["likelihood"] += likelihood
@@ -199,7 +213,8 @@ class JointModel(Predictions):
         check_choice("part", part, ["joint", "event"])
         check_result(self._description, idata)
         given = [f"{name}_likelihood" for name in self._spec.markers if part == "event"]
-        return self.marginal_likelihood(likelihood=likelihood, priors=priors).compute_log_likelihood(
+        given += [ENTRY] * (part == "event" and self._spec.from_origin)
+        return self._likelihood(likelihood, priors).compute_log_likelihood(
             idata, given=given, quadrature=quadrature, progressbar=progressbar
         )
 
@@ -262,6 +277,7 @@ class JointModel(Predictions):
                 "Cross-validation rebuilds the model, so it would lose what you added to it."
             )
         self._horizons(landmark, horizon)
+        self._refuse_unscorable()
         task: dict[str, Any] = {
             "landmark": landmark,
             "horizon": horizon,

@@ -67,7 +67,7 @@ class GaussianMarker:
         self._fixed, self._shape = x.shape[1], (subjects, z.shape[1])
         table = [(ONE, 1 + j, NO_EFFECT, 0) for j in range(x.shape[1])]
         table += [(ONE, ONE, j, 0) for j in range(z.shape[1])]
-        self._design = [data("design", array) for array in (table, short.design.T, short.subject)]
+        self._design = [data("design", array) for array in (table, short.design.T, short.subject[None])]
         self._sums = [data("sums", array) for array in (short.y, short.residual, short.visits)]
 
     def log_likelihood(self, beta: Any, b: Any, sigma: Any) -> TensorVariable:
@@ -115,7 +115,7 @@ class RelativeRisk:
         self._baseline, self._count = BASELINES[baseline](spells, knots), len(stop)
         panels = Panels(self._baseline, spells, nodes)
         self.size, self.times, self.subject = self._baseline.size, panels.times, panels.subject
-        self._has_shape_factor = panels.start > 0
+        self._has_shape_factor = panels.after_zero
         bases = [np.ones(self.times.shape), self.times]
         bases += [np.log(self.times)] * isinstance(self._baseline, Weibull)
         self._arrays = [data("hazard", array) for array in panels.arrays(bases, self.subject, len(stop))]

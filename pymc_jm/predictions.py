@@ -12,15 +12,15 @@ import xarray as xr
 
 from pymc_jm.errors import DataError
 from pymc_jm.extension import Compiled, refuse_extended
+from pymc_jm.model.course import entry_times
 from pymc_jm.model.description import check_result
-from pymc_jm.model.follow_up import causes
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction import dynamic, fitted
 from pymc_jm.prediction.accuracy import Outcomes
 from pymc_jm.prediction.assessment import HORIZONS, Assessment
 from pymc_jm.prediction.effects import HistoryLikelihood
-from pymc_jm.prediction.histories import Histories, NewTables, entry_times, landmarks
+from pymc_jm.prediction.histories import Histories, NewTables, landmarks
 from pymc_jm.prediction.predictor import Predictor, as_values, thinned
 from pymc_jm.reports import plots
 
@@ -109,8 +109,9 @@ class Predictions:
     ) -> xr.Dataset:
         """Draws of each event's `risk`, and of `survival`, from the landmark to each time.
 
-        Also of the time of the first event: its `restricted_mean` up to each time, and its
-        `median`, which is infinite if it lies past the last follow-up time.
+        Also of the time until an event ends follow-up: its `restricted_mean` up to each time, and its
+        `median`, which is infinite if it lies past the last follow-up time. A multi-state model
+        also gives each state's `occupation` probability.
         """
         histories = self._known(self._tables(visits, subjects, intervals), landmark)
         predictor = self._predictor(idata, **sampling)
@@ -210,17 +211,17 @@ class Predictions:
     def sample_posterior_predictive(self, idata: xr.DataTree, **sampling: Any) -> xr.DataTree:
         """A new tree of replicated and observed data, for ArviZ's predictive plots.
 
-        It has each marker by name, and "event_time", from entry to the first event of any kind.
+        It has each marker by name, and "event_time", from entry to the event that ends follow-up,
+        if those times are known.
         """
         predictor = self._predictor(idata, **sampling)
         replicated, observed = fitted.replicate_markers(predictor)
-        times, lengths, happened = fitted.replicate_event_times(predictor)
-        replicated["event_time"] = ("chain", "draw", "subject"), times
-        groups = {
-            "posterior_predictive": replicated,
-            "observed_data": observed.assign(event_time=("subject", lengths)),
-            "constant_data": xr.Dataset({"event_time": ("subject", happened.astype(int))}),
-        }
+        groups = {"posterior_predictive": replicated, "observed_data": observed}
+        if self._spec.course.endings and not self._spec.course.is_interval_censored:
+            times, lengths, happened = fitted.replicate_event_times(predictor)
+            replicated["event_time"] = ("chain", "draw", "subject"), times
+            observed["event_time"] = "subject", lengths
+            groups["constant_data"] = xr.Dataset({"event_time": ("subject", happened.astype(int))})
         ids = self._spec.ids.tolist()
         return xr.DataTree.from_dict(
             {name: group.assign_coords(subject=ids) for name, group in groups.items()}
@@ -231,10 +232,17 @@ class Predictions:
     ) -> PlotCollection:
         """ArviZ's plot of one variable of `sample_posterior_predictive`, in the model's terms."""
         spec = self._spec
-        check_choice("variable", name, [*spec.markers, "event_time"])
+        check_choice("variable", name, list(map(str, checks["posterior_predictive"].data_vars)))
         if name in spec.markers:
             return plots.plot_marker_check(checks, name, spec.markers[name].formula.response, options)
         return plots.plot_event_check(checks, spec.cohort.time, options)
+
+    def _refuse_unscorable(self) -> None:
+        fitted.refuse_interval_censored(self._spec, "A score")
+        if not self._spec.course.endings:
+            raise DataError(
+                "Scores are of the risk of an event that ends follow-up, and this model has none."
+            )
 
     def _horizons(self, landmark: float, horizon: float) -> np.ndarray:
         if np.ndim(landmark) or np.ndim(horizon):
@@ -258,6 +266,7 @@ class Predictions:
         **sampling: Any,
     ) -> Assessment:
         """Predict for the subjects at risk at the landmark, to compare with their outcomes."""
+        self._refuse_unscorable()
         spec, tables, times = (
             self._spec,
             self._tables(visits, subjects, intervals),
@@ -274,8 +283,8 @@ class Predictions:
         # Other cohorts reuse ids, so a fitted subject is known by its end of follow-up as well.
         was_fitted = pd.Series(spec.cohort.end, spec.ids).reindex(ids).to_numpy() == end
         validation = "apparent" if was_fitted.mean() > 0.25 else "external"
-        outcomes = Outcomes(end[at_risk], causes(spells, len(ids))[at_risk])
-        return Assessment(ids[at_risk], outcomes, list(spec.events), times, risks, validation)
+        outcomes = Outcomes(end[at_risk], spec.course.causes(spells, len(ids))[at_risk])
+        return Assessment(ids[at_risk], outcomes, spec.course.endings, times, risks, validation)
 
     def score(
         self, idata: xr.DataTree, *, against: Any = None, ci_prob: float = 0.95, **options: Any

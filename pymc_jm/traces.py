@@ -52,7 +52,9 @@ class Checkpoint:
 
     def writer(self, chains: Sequence[int], saved: Sequence[int]) -> Callback:
         """A callback for a run of these chains, which already have `saved` draws each."""
-        counts, first, last_time = list(saved), {}, {}
+        counts = list(saved)
+        first: dict[int, int] = {}
+        last_time: dict[int, float] = {}
 
         def write(trace: NDArray, draw: Any) -> None:
             if draw.tuning:

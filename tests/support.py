@@ -88,7 +88,8 @@ def prior_point(model, **fixed):
 def log_density(model, point, name=None):
     """All of the model's, or the terms of one factor."""
     pymc = model.pymc
-    return point_function(pymc, pymc.logp([pymc[name]], sum=False) if name else [pymc.logp()])(point)[0]
+    terms = point_function(pymc, pymc.logp([pymc[name]] if name else None, sum=False))(point)
+    return terms[0] if name else sum(term.sum() for term in terms)
 
 
 def as_result(model, draws):

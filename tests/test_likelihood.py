@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 from scipy.integrate import quad
 from scipy.interpolate import BSpline, CubicSpline
+from scipy.special import expit
 from support import LIMIT, joint, log_density, prior_point, trial
 
 import pymc_jm as jm
@@ -42,14 +43,14 @@ class Truth:
         )
         return level + self.slope(i, 0) * t + beta["I(t ** 2)"] * t**2 + beta["dose"] * dose(i, t)
 
-    def area(self, i, t, window=np.inf):
+    def area(self, i, t, window=np.inf, half_life=np.inf):
         start, stop = max(t - window, 0), max(t, 0)
         jumps = [s for s in VISITS["t"][VISITS["id"] == i + 1] if start < s < stop]
-        edges = [start, *jumps, stop]  # Gauss's two-point rule is exact for a quadratic
+        nodes, weights = np.polynomial.legendre.leggauss(2 if half_life == np.inf else 4)
         return sum(
-            (hi - lo) / 2 * self.value(i, (lo + hi) / 2 + side * (hi - lo) / 12**0.5)
-            for lo, hi in itertools.pairwise(edges)
-            for side in (-1, 1)
+            (hi - lo) / 2 * weight * self.value(i, s) * 0.5 ** ((t - s) / half_life)
+            for lo, hi in itertools.pairwise([start, *jumps, stop])
+            for s, weight in zip((lo + hi + nodes * (hi - lo)) / 2, weights, strict=True)
         )
 
     def log_baseline(self, kind, t, stratum=...):
@@ -103,6 +104,16 @@ ASSOCIATIONS = {
     "area(y, lag=0.5, window=2)": (lambda m, i, t: [m.area(i, t - 0.5, 2)], [0.5, 2.5]),
     "average(y)": (lambda m, i, t: [m.area(i, t) / t], [0]),
     "average(y, window=1.5)": (lambda m, i, t: [m.area(i, t, 1.5) / min(t, 1.5)], [0, 1.5]),
+    "acceleration(y):age": (lambda m, i, t: [2 * m.beta["I(t ** 2)"] * SUBJECTS["age"][i]], [0]),
+    "change(y, window=1.5)": (lambda m, i, t: [m.value(i, t) - m.value(i, t - 1.5)], [0, 1.5]),
+    "area(y, half_life=2)": (lambda m, i, t: [m.area(i, t, half_life=2)], [0]),
+    "expit(value(y) - 1):age": (lambda m, i, t: [expit(m.value(i, t) - 1) * SUBJECTS["age"][i]], [0]),
+    "value(y) * slope(y)": (
+        lambda m, i, t: [m.value(i, t), m.slope(i, t), m.value(i, t) * m.slope(i, t)],
+        [0],
+    ),
+    "poly(value(y), 2)": (lambda m, i, t: (m.value(i, t) - VISITS["y"].mean()) ** np.array([1, 2]), [0]),
+    "value(y):poly(t, 2, raw=True)": (lambda m, i, t: m.value(i, t) * t ** np.array([1, 2]), [0]),
     "shared(y)": (lambda m, i, t: [*m.values["b"][i]], [0]),
     "value(y) * arm": (
         lambda m, i, t: (
@@ -188,7 +199,9 @@ def test_slope_and_area_follow_from_a_spline(basis):
     expected = []
     for i in range(12):
         frame = pd.DataFrame({"t": grid, "arm": SUBJECTS["arm"][i]})
-        curve = CubicSpline(grid, designs.rows_design(frame) @ np.r_[values["y_beta"], values["b"][i]])
+        curve = CubicSpline(
+            grid, designs.mean.rows_design(frame) @ np.r_[values["y_beta"], values["b"][i]]
+        )
 
         def log_hazard(i, t, curve=curve):
             features = [curve(t), curve(t, 1), curve.integrate(0, t)]
@@ -223,8 +236,10 @@ def test_markers_and_competing_risks():
     rate, end = v["move_rate"] * np.exp(v["move_alpha"] * v["count_beta"]), SUBJECTS["end"]
     expected = {
         "y": np.nansum(gaussian.reshape(12, 4), axis=1),
-        "sick": stats.bernoulli.logpmf(visits["sick"], odds / (1 + odds)),
-        "count": stats.poisson.logpmf(visits["count"], np.exp(v["count_beta"] + b[:, 3] * t)),
+        "sick": stats.bernoulli.logpmf(visits["sick"], odds / (1 + odds)).reshape(12, 4).sum(1),
+        "count": stats.poisson.logpmf(visits["count"], np.exp(v["count_beta"] + b[:, 3] * t))
+        .reshape(12, 4)
+        .sum(1),
         "move": (SUBJECTS["status"] == "moved") * (np.log(rate) + growth * end)
         - rate * np.expm1(growth * end) / growth,
     }

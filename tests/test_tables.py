@@ -252,6 +252,6 @@ def test_refused(case):
 def test_new_rows_with_one_level_match_the_batch():
     marker = CLEAN._spec.markers["y"]
     batch = pd.DataFrame({"t": [1.0, 2.0], "arm": ["a", "b"]})
-    np.testing.assert_array_equal(marker.rows_design(batch[1:]), marker.rows_design(batch)[1:])
+    np.testing.assert_array_equal(marker.mean.rows_design(batch[1:]), marker.mean.rows_design(batch)[1:])
     with pytest.raises(jm.DataError, match="level"):
-        marker.rows_design(batch.assign(arm="z"))
+        marker.mean.rows_design(batch.assign(arm="z"))

@@ -61,7 +61,7 @@ def substitute(
     return graph_replace(list(graphs), typed, strict=False)
 
 
-def direct(function: Any) -> Callable[..., Sequence[np.ndarray]]:
+def direct(function: Any) -> Callable[..., Any]:
     """A compiled function less PyTensor's wrapper, which costs a fifth of a small model's call."""
     jitted = getattr(function.vm, "jit_fn", None)
     if jitted is None or function.maker.fgraph.update_mapping:

@@ -23,7 +23,7 @@ JIT: dict[str, Any] = {
     "fastmath": {"arcp", "contract", "reassoc", "nsz"},
     "no_cfunc_wrapper": True,
 }
-INNER = JIT | {"no_cpython_wrapper": True}  # for functions that only kernels call
+INNER: dict[str, Any] = JIT | {"no_cpython_wrapper": True}  # for functions that only kernels call
 
 type Variables = Sequence[Variable]
 type Shapes = Sequence[tuple[int | None, ...]]
@@ -40,9 +40,12 @@ class _Jitted(Op):
         tensors = [pt.as_tensor(x) for x in inputs]
         return Apply(self, tensors, [pt.tensor(dtype="float64", shape=s) for s in self.shapes(*tensors)])
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
+    def run(self, inputs: Sequence[Any]) -> Any:
         # numba would compile again for each other layout.
-        results = self.function(*(np.require(x, requirements="CW") for x in inputs))
+        return self.function(*(np.require(x, requirements="CW") for x in inputs))
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
+        results = self.run(inputs)
         for storage, result in zip(output_storage, results if node.nout > 1 else [results], strict=True):
             storage[0] = result
 
@@ -53,6 +56,13 @@ class Kernel(_Jitted):
     __props__ = ()
     gradient: Any
     differentiable: tuple[int, int]  # how many leading inputs, and outputs, have gradients
+
+    def apply(self, *inputs: Any) -> Any:
+        """The first output: a graph if any input is one, and otherwise an array."""
+        if any(isinstance(x, Variable) for x in inputs):
+            return self.make_node(*inputs).outputs[0]
+        results = self.run(inputs)
+        return results[0] if isinstance(results, tuple) else results
 
     def context(self, inputs: Variables, outputs: Variables) -> Variables:
         return inputs[self.differentiable[0] :]

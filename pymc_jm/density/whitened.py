@@ -1,4 +1,4 @@
-"""A multivariate normal prior whose variable is sampled in well-scaled coordinates."""
+"""Normal priors whose variables are sampled in well-scaled coordinates."""
 
 from typing import Any
 
@@ -87,11 +87,11 @@ class ContrastDensity(Kernel):
 def _by_block(kernel: Kernel, value: Any, mean: Any, scale: Any, matrix: Any) -> TensorVariable:
     value = pt.as_tensor(value)
     if value.ndim == 1:
-        return kernel.make_node(value, mean, scale, matrix).outputs[0]
+        return kernel.apply(value, mean, scale, matrix)
     size = matrix.type.shape[-1]
     vectors = [pt.broadcast_to(x, value.shape).ravel() for x in (value, mean, scale)]
     stacked = pt.broadcast_to(matrix, (*value.shape, size)).reshape((-1, size))
-    flat = kernel.make_node(*vectors, stacked).outputs[0]
+    flat = kernel.apply(*vectors, stacked)
     return pt.specify_shape(flat.reshape(value.shape), value.type.shape)
 
 
@@ -149,6 +149,58 @@ class Whitening(Transform):
 @_default_transform.register(WhitenedNormalRV)
 def _whitening(op: WhitenedNormalRV, rv: TensorVariable) -> Transform:
     return Whitening()
+
+
+class PartlyCentredNormalRV(RandomVariable):
+    name = "partly_centred_normal"
+    signature = "(),()->()"
+    dtype = "floatX"
+    _print_name = ("Normal", "\\operatorname{Normal}")
+
+    @classmethod
+    def rng_fn(cls, rng: np.random.Generator, sd: Array, information: Array, size: Any) -> Array:
+        return rng.normal(0, np.broadcast_arrays(sd, information)[0], size)
+
+
+class PartlyCentredNormal(pm.Continuous):
+    """N(0, sd^2) with a free SD, which PyMC stores in units of its rough posterior SD.
+
+    That is non-centred where the `information` in the data is small, and centred where it is large.
+    """
+
+    rv_op = PartlyCentredNormalRV()
+
+    @classmethod
+    def dist(cls, sd: Any, information: Any, **kwargs: Any) -> Any:
+        return super().dist([sd, information], **kwargs)
+
+    def support_point(rv: TensorVariable, *_: Any) -> TensorVariable:
+        return pt.zeros(rv.shape)
+
+    def logp(value: TensorVariable, sd: TensorVariable, information: TensorVariable) -> TensorVariable:
+        return pm.logp(pm.Normal.dist(0, sd), value)
+
+
+class PartlyCentring(Whitening):
+    ndim_supp = 0
+
+    def _unit(self, inputs: Variables) -> TensorVariable:
+        sd, information = inputs[2:]
+        return sd / pt.sqrt(1 + information * sd**2)
+
+    def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return value * self._unit(inputs)
+
+    def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return value / self._unit(inputs)
+
+    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return pt.log(self._unit(inputs))
+
+
+@_default_transform.register(PartlyCentredNormalRV)
+def _partly_centring(op: PartlyCentredNormalRV, rv: TensorVariable) -> Transform:
+    return PartlyCentring()
 
 
 def unimodular(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ import numpy as np
 from scipy.interpolate import BSpline
 
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.cohort import NO_KEYS, keys
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.quadrature import gauss_legendre
 
@@ -18,6 +17,7 @@ class Baseline:
 
     degree = 0
     takes_knots = False
+    fractions: tuple[float, ...] = ()  # of each interval's end, at which panels end as at `breaks`
 
     def __init__(self, spells: Spells, knots: int | Sequence[float] | None) -> None:
         at_risk = spells.stop > spells.start
@@ -47,9 +47,8 @@ class Baseline:
                 raise FormulaError(problem)
         return np.unique(np.r_[min(self.first, *times), times, max(self.last, *times)])
 
-    def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
-        """Where panels must end: as keys for single subjects, and as times for all."""
-        return NO_KEYS, np.r_[self.knots, self._thirds()]
+    def breaks(self) -> np.ndarray:
+        return np.r_[self.knots, self._thirds()]
 
     def _thirds(self) -> np.ndarray:
         return np.linspace(self.first, self.last, 4)
@@ -107,11 +106,11 @@ class Spline(Baseline):
     def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
         return np.linspace(self.first, self.last, (segments or 9) + 1)
 
-    def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
+    def breaks(self) -> np.ndarray:
         # A panel spans up to three segments, so few coefficients are active in it.
         times, thirds = np.r_[self.knots[::3], self.knots[-1]], self._thirds()
         apart = np.abs(thirds[:, None] - times).min(axis=1) > 1e-6 * self.last
-        return NO_KEYS, np.r_[times, thirds[apart]]
+        return np.r_[times, thirds[apart]]
 
 
 class Weibull(Baseline):
@@ -121,10 +120,7 @@ class Weibull(Baseline):
     constant, and the integral is e^shape: one node at e with weight e, less the factor `shape`.
     """
 
-    def breaks(self, spells: Spells) -> tuple[np.ndarray, np.ndarray]:
-        graded = [keys(spells.subject, spells.stop * fraction) for fraction in (1e-4, 0.1)]
-        inside = [points[points.imag > spells.start] for points in graded]
-        return np.concatenate(inside), self._thirds()
+    fractions = 1e-4, 0.1
 
     def nodes(self, start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         is_sliver = start == 0

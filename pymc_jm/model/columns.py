@@ -1,12 +1,11 @@
 """Design matrices in the compact forms that the kernels read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_jm.model.kernels import NO_EFFECT
-from pymc_jm.model.markers import MarkerModel
 
 ONE = 0  # every parameter vector starts with the number 1
 
@@ -25,39 +24,29 @@ class LinearArrays(NamedTuple):
 
     table: np.ndarray
     multipliers: np.ndarray
-    subject: np.ndarray
+    owners: np.ndarray
 
 
-def marker_columns(
-    marker: MarkerModel, design: Iterable[np.ndarray], first_beta: int, factor: int = ONE
-) -> Iterator[Column]:
-    """Columns for theta[factor] * (X beta + Z b), given those of X and Z."""
-    for j, values in enumerate(design):
-        if j < marker.x.shape[1]:
-            yield Column(values, factor, first_beta + j)
-        else:
-            yield Column(values, factor, effect=marker.effects[j - marker.x.shape[1]])
-
-
-def marker_arrays(marker: MarkerModel, design: np.ndarray, subject: np.ndarray) -> LinearArrays:
-    """For a marker's linear predictor at rows of its design, where theta is (1, beta)."""
-    table = [(*column[1:], 0) for column in marker_columns(marker, design.T, first_beta=1)]
-    return LinearArrays(np.array(table, dtype=np.int64), np.ascontiguousarray(design.T), subject)
+def stacked(groups: Iterable[Iterable[Column]], owners: np.ndarray) -> LinearArrays:
+    """For one sum of each group of columns."""
+    placed = [(column, place) for place, group in enumerate(groups) for column in group]
+    table = np.array([(*column[1:], place) for column, place in placed], dtype=np.int64)
+    return LinearArrays(table, np.array([column.values.ravel() for column, _ in placed]), owners)
 
 
 def factorise(
-    columns: Iterable[Column], subject: np.ndarray, nodes: int
+    columns: Iterable[Column], owners: np.ndarray, nodes: int
 ) -> tuple[LinearArrays, list[np.ndarray]]:
     """Write (nodes, panels) columns as multiples, one per panel, of a few shared functions of time.
 
     Any number of straight-line markers and covariates then cost the hazard only two bases, 1 and t.
     """
-    bases, multipliers = [np.ones((nodes, len(subject)))], []
+    bases, multipliers = [np.ones((nodes, owners.shape[1]))], []
     table: list[tuple] = []
     for values, *indices in columns:
         if not values.any() and table:
             continue
-        tolerance = 1e-9 * np.abs(values).max(axis=0)
+        tolerance = 1e-8 * np.abs(values).max(axis=0)
         for place, basis in enumerate([*bases, values]):  # noqa: B007
             multiplier = (values * basis).sum(0) / np.maximum((basis**2).sum(0), 1e-300)
             if (np.abs(values - multiplier * basis) <= tolerance).all():
@@ -68,7 +57,7 @@ def factorise(
         multipliers.append(multiplier)
     order = np.argsort([row[-1] for row in table], kind="stable")
     arrays = np.array(table, dtype=np.int64)[order], np.array([multipliers[j] for j in order])
-    return LinearArrays(*arrays, subject), bases
+    return LinearArrays(*arrays, owners), bases
 
 
 class Compressed(NamedTuple):

@@ -11,7 +11,9 @@ import xarray as xr
 
 from pymc_jm.errors import ResultError
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.markers import MarkerModel, stable_mean
+from pymc_jm.model.families import stable_mean
+from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.syntax import column_names
@@ -24,13 +26,24 @@ def _tight(formula: str) -> str:
     return "".join(formula.split())
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}
+
+
+def _describe_predictor(predictor: LinearPredictor) -> dict[str, Any]:
+    by_cluster = [design.describe() for design in predictor.clustered.designs]
+    random = [design.describe() for design in predictor.random]
+    return {"fixed": predictor.fixed.describe(), "random": random, **_given(clustered=by_cluster)}
+
+
 def _describe_marker(marker: MarkerModel) -> dict[str, Any]:
     return {
         "formula": _tight(marker.formula.text),
-        "family": marker.family_name,
+        "family": marker.family.name,
         "response": {"levels": marker.response_levels, "transforms": marker.response_state},
-        "fixed": marker.fixed.describe(),
-        "random": [design.describe() for design in marker.random],
+        **_describe_predictor(marker.mean),
+        **_given(sigma=marker.log_sigma and _describe_predictor(marker.log_sigma)),
+        **{option: _tight(expression) for option, expression in marker.formula.by_row.items()},
         "data": {"rows": len(marker.y), "mean": stable_mean(marker.y), "sd": marker.y.std()},
     }
 
@@ -44,6 +57,8 @@ def _describe_event(event: EventModel) -> dict[str, Any]:
         "centre": event.centre,
         "strata": event.strata,
         "terms": event.design.describe(),
+        **_given(transition=event.options.transition, recurrent=event.options.recurrent),
+        **_given(association_knots=event.associations.knots),
         "data": {"events": spells.happened.sum(), "time at risk": (spells.stop - spells.start).sum()},
     }
 
@@ -58,6 +73,7 @@ def describe(spec: Specification, priors: Priors) -> str:
         "effects": spec.effect_labels,
         "correlated effects": spec.correlated_pairs,
         "events": {name: _describe_event(event) for name, event in spec.events.items()},
+        **_given(clusters=spec.clusters.labels.tolist(), from_origin=spec.from_origin),
         "priors": priors.text,
         "prior constants": priors.numbers,
     }
@@ -122,15 +138,32 @@ def in_words(spec: Specification, priors: Priors) -> str:
         rows = f"{len(marker.y)} rows used, from {len(np.unique(marker.rows.subject))} subjects"
         rows += f"; {missing} left out as missing" * bool(missing)
         rows += f"; {late} dropped after follow-up" * bool(late)
-        rows += "".join(f"; 1 is {level!r}" for level in marker.response_levels[1:])
-        lines += [f"  {name} ({marker.family_name}): {marker.formula.text}", f"    {rows}"]
-    lines += ["", "Events" + " (competing)" * (len(spec.events) > 1)]
+        rows += "".join(f"; {k} is {level!r}" for k, level in enumerate(marker.response_levels) if k)
+        lines += [f"  {name} ({marker.family.name}): {marker.formula.text}", f"    {rows}"]
+        lines += (
+            [f"    log sigma ~ {' + '.join(marker.log_sigma.fixed.labels)}"] if marker.log_sigma else []
+        )
+        lines += [f"    {option}: {expression}" for option, expression in marker.formula.by_row.items()]
+    lines += [
+        "",
+        "Events" + " (competing)" * (len(spec.course.terminal) > 1 and not spec.course.is_multistate),
+    ]
     for name, event in spec.events.items():
         spells = event.spells
         count = f"{spells.happened.sum()} events in {len(spells.stop)} intervals at risk"
         count += f"; {len(event.baseline.knots) - 1} baseline segments" * event.baseline.takes_knots
         count += f"; {len(event.strata)} strata" * bool(event.formula.strata)
+        count += f"; recurrent, on the {event.options.recurrent} clock" * bool(event.options.recurrent)
+        count += (
+            "; from {!r} to {!r}".format(*event.options.transition) if event.options.transition else ""
+        )
+        if spells.earliest is not None:
+            count += f"; {(spells.earliest < spells.stop).sum()} known only to lie in an interval"
         lines += [f"  {name} ({event.options.baseline} baseline): {event.formula.text}", f"    {count}"]
+        lines += [
+            f"    {label} at {np.round(at, 4).tolist()}"
+            for label, at in event.associations.knots.items()
+        ]
         statuses = spells.rows.frame.loc[~spells.happened, column_names(event.formula.status)]
         for column, labels in statuses.select_dtypes("category").items():
             counts = labels.cat.remove_unused_categories().value_counts().items()
@@ -140,7 +173,8 @@ def in_words(spec: Specification, priors: Priors) -> str:
     if varying := [column for column, history in cohort.histories.items() if len(history.changes)]:
         lines += ["", "Time-varying covariates, carried forward from visits"]
         lines += [f"  {c} (missing at {cohort.visits.frame[c].isna().sum()} visits)" for c in varying]
-    lines += ["", "Random effects (each line is correlated)"]
+    lines += [f"\n{len(spec.clusters.labels)} clusters, by {column}" for column in spec.clusters.columns]
+    lines += ["", "Random effects (each line is correlated)" + ", as at time 0" * spec.from_origin]
     labels = np.array(spec.effect_labels)
     lines += [f"  {', '.join(labels[spec.blocks == block])}" for block in dict.fromkeys(spec.blocks)]
     return "\n".join(

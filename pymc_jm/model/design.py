@@ -42,7 +42,7 @@ FUNCTIONS = {
 
 
 @contextmanager
-def _evaluating(text: str) -> Iterator[None]:
+def evaluating(text: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("error", DataMismatchWarning)
@@ -59,7 +59,7 @@ def _evaluating(text: str) -> Iterator[None]:
 def evaluate(expression: str, frame: pd.DataFrame, state: dict | None = None) -> pd.Series:
     """A Python expression of the frame's columns. `state` freezes transforms such as `scale`."""
     names = TRANSFORMS | FUNCTIONS | dict(frame.items())
-    with _evaluating(expression):
+    with evaluating(expression):
         return pd.Series(stateful_eval(expression, names, None, state, None), index=frame.index)
 
 
@@ -79,7 +79,7 @@ class Design:
                     f"Factor {name!r} has {levels} level(s) in the rows that `{terms}` uses, but needs "
                     f"2 to {MAX_COLUMNS}. Remove it from the formula, or recode it."
                 )
-        with _evaluating(terms):
+        with evaluating(terms):
             formula = Formula(terms)
             state = {}
             if reach is not None and "bs" in terms:
@@ -113,7 +113,7 @@ class Design:
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
         if not len(frame):
             return np.zeros((0, len(self.labels)))
-        with _evaluating(self.terms):
+        with evaluating(self.terms):
             matrix = np.asarray(self.spec.get_model_matrix(frame, context=FUNCTIONS), dtype=float)
         if not np.isfinite(matrix).all():
             raise FormulaError(
@@ -129,6 +129,8 @@ class Design:
 
 def refuse_collinear(matrix: np.ndarray, labels: Sequence[str], where: str) -> None:
     """Name the first column that earlier ones determine."""
+    if not matrix.size:
+        return
     lengths = np.linalg.norm(matrix, axis=0)
     triangle = qr(matrix / np.where(lengths > 0, lengths, 1), mode="r")[0][: matrix.shape[1]]
     new = np.zeros(len(labels))

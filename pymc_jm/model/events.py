@@ -9,35 +9,38 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError, FormulaError
-from pymc_jm.model.associations import association_design, kinks, rough_size
+from pymc_jm.model.associations import association_design, kinks
 from pymc_jm.model.baselines import BASELINES, Weibull
+from pymc_jm.model.clusters import ClusterEffects, Clusters
 from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.columns import ONE, Column, LinearArrays, factorise, marker_columns
+from pymc_jm.model.columns import ONE, Column, factorise, stacked
 from pymc_jm.model.design import Design, refuse_collinear
+from pymc_jm.model.families import stable_mean
 from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.markers import MarkerModel, stable_mean
+from pymc_jm.model.hazard_terms import Associations, Atom
 from pymc_jm.model.options import Event, check_choice, check_nodes
 from pymc_jm.model.panels import Panels
+from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.quadrature import cut
-from pymc_jm.model.syntax import Association, EventFormula, column_names
+from pymc_jm.model.syntax import EventFormula, column_names
+from pymc_jm.model.tables import as_labels
 
 MAX_STRATA = 100
 
 
-class Term(NamedTuple):
-    """What one alpha multiplies: an association times a column of the event's design."""
+class Links(NamedTuple):
+    """What a hazard can read of the rest of the model."""
 
-    label: str
-    association: Association
-    column: int
-    effect: int | None = None  # for shared(): which of the marker's random effects
+    predictors: Mapping[str, LinearPredictor]
+    frailties: Mapping[str, int]  # by event, a column of b
+    clusters: Clusters
 
 
 class EventModel:
-    """log h = log h0(t) + (w - centre)'gamma + (f(t) - centre)'alpha.
+    """log h = log h0(t) + (w - centre)'gamma + (f(t) - centre)'alpha + any frailty and cluster effects.
 
-    Its kernels read the vector theta: 1, every marker's beta, gamma, alpha, and for a Weibull
-    baseline each stratum's log(shape) and then shape - 1.
+    Its kernels read the vector theta: 1, the parameters in `sizes`, and for a Weibull baseline each
+    stratum's log(shape) and then shape - 1. The baseline spans time 0 too if `from_zero`.
     """
 
     def __init__(
@@ -46,44 +49,59 @@ class EventModel:
         options: Event,
         formula: EventFormula,
         spells: Spells,
-        markers: Mapping[str, MarkerModel],
         cohort: Cohort,
+        links: Links,
+        from_zero: bool,
     ) -> None:
         check_choice("baseline", options.baseline, BASELINES)
         check_nodes(options.nodes)
-        self.name, self.options, self.formula = name, options, formula
-        self.spells, self.markers = spells, markers
+        self.name, self.options, self.formula, self.links = name, options, formula, links
         if not spells.happened.any():
-            seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(formula.status)}
-            raise DataError(
-                f"There are no events: `{formula.status}` is never true, with values {seen}."
-            )
-        self.baseline = BASELINES[options.baseline](spells, options.knots)
+            status = formula.status or formula.stop
+            seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
+            raise DataError(f"There are no events: `{status}` is never true, with values {seen}.")
+        self.spells = spells = spells.restarting() if options.recurrent == "gap" else spells
+        spanned = spells.from_zero() if from_zero else spells.on_clock
+        self.baseline = BASELINES[options.baseline](spanned, options.knots)
+        self.event_times = spells.on_clock.stop[spells.happened]
 
         # One row for each stretch of constant covariates fixes levels, centring and priors.
         changes = cohort.changes(self.cohort_columns)
         source, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
-        rows = spells.rows[source].with_frame(
-            self._frame(cohort, spells, source, stop, (start + stop) / 2)
+        held_at = (start + stop) / 2
+        self.rows = rows = spells.rows[source].with_frame(
+            self._frame(cohort, spells, source, stop, held_at)
         )
+        self.ends_in_event = spells.happened[source] & (stop == spells.stop[source])
         reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
-        self.design = Design(formula.terms, rows, reach)
-        self.strata = pd.Index(sorted(self._stratum_labels(rows.frame).unique()))
+        self.design = Design(formula.terms.fixed, rows, reach)
+        self.clustered = ClusterEffects(formula.terms.clustered, rows, links.clusters)
+        self.strata = pd.Index(sorted(as_labels(rows.frame, formula.strata).unique()))
         if len(self.strata) > MAX_STRATA:
             raise DataError(
                 f"{name!r} has {len(self.strata)} strata; at most {MAX_STRATA} are supported."
             )
-        self.covariates, self.terms = self._sort_columns()
+        self.event_strata = self._stratum(rows.frame)[self.ends_in_event]
+
+        self.associations = Associations(formula, self.design, links.predictors, links.frailties, stop)
+        self.covariates, self.terms = self.associations.covariates, self.associations.terms
         self.gamma_labels = [self.design.labels[j] for j in self.covariates]
         self.alpha_labels = [term.label for term in self.terms]
-
+        self.nonlinear = {k: term for k, term in enumerate(self.terms) if not term.is_linear}
+        self.curved_atoms = list(
+            dict.fromkeys(a for term in self.nonlinear.values() for a in term.atoms)
+        )
         self.w = self.design.matrix[:, self.covariates]
-        self.term_levels, self.term_spreads = self._rough_terms(stop)
         self.centre = self._choose_centre(options.centre)
-        self.event_strata = self._stratum(rows.frame)[
-            spells.happened[source] & (stop == spells.stop[source])
-        ]
-        self._refuse_confounded(cohort, rows.subject, start, stop, self._stratum(rows.frame))
+        self._refuse_confounded(cohort, stop, held_at)
+
+        own = {"gamma": len(self.covariates), "alpha": len(self.terms), "cluster": self.clustered.size}
+        self.sizes = {
+            n: size for source in self.associations.sources.values() for n, size in source.sizes.items()
+        }
+        self.sizes |= {f"{name}_{suffix}": size for suffix, size in own.items() if size}
+        *starts, self._after_last = np.cumsum([1, *self.sizes.values()]).tolist()
+        self._first = dict(zip(self.sizes, starts, strict=True))
 
     @property
     def cohort_columns(self) -> list[str]:
@@ -100,71 +118,24 @@ class EventModel:
         for column in self.formula.predictors:
             if column not in frame:
                 frame[column] = spells.rows.frame[column].array.take(source)
-        return frame.assign(**dict.fromkeys(self.formula.associations, 1.0))
-
-    def _stratum_labels(self, frame: pd.DataFrame) -> pd.Series:
-        labels = pd.Series("", index=frame.index)
-        for k, column in enumerate(self.formula.strata):
-            labels += ", " * (k > 0) + frame[column].astype(str).str.removesuffix(".0")
-        return labels
+        return frame.assign(**dict.fromkeys(self.formula.placeholders, 1.0))
 
     def _stratum(self, frame: pd.DataFrame) -> np.ndarray:
         if not self.formula.strata:
             return np.zeros(len(frame), dtype=np.int64)
-        labels = self._stratum_labels(frame)
+        labels = as_labels(frame, self.formula.strata)
         if (found := self.strata.get_indexer(labels)).min(initial=0) < 0:
             unseen = labels[found < 0].unique().tolist()
             raise DataError(f"The strata {unseen} were not fitted; those are {self.strata.tolist()}.")
         return found
 
-    def _sort_columns(self) -> tuple[list[int], list[Term]]:
-        """Tell the design's covariates from its associations."""
-        covariates: list[int] = []
-        terms, associations = [], self.formula.associations
-        for term, columns in self.design.spec.term_indices.items():
-            factors = [factor.expr for factor in term.factors]
-            found = [associations[factor] for factor in factors if factor in associations]
-            nested = [
-                n for f in factors if f not in associations for n in column_names(f) if n in associations
-            ]
-            if nested or len(found) > 1:
-                raise FormulaError(
-                    f"In {self.name!r}, the term {str(term).replace('`', '')!r} transforms or "
-                    "multiplies associations. One can stand alone, or interact with covariates."
-                )
-            if not found:
-                covariates += columns if factors != ["1"] else []
-                continue
-            association = found[0]
-            for j in columns:
-                label = self.design.labels[j]
-                if association.kind != "shared":
-                    terms.append(Term(label, association, j))
-                    continue
-                for k, effect in enumerate(self.markers[association.marker].random_labels):
-                    named = label.replace(association.label, f"{association.label}[{effect}]")
-                    terms.append(Term(named, association, j, k))
-        return covariates, terms
-
-    def _rough_terms(self, time: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each term's typical value and spread at each row, with no fit."""
-        levels, spreads = np.zeros((2, len(time), len(self.terms)))
-        for k, term in enumerate(self.terms):
-            marker, modifier = self.markers[term.association.marker], self.design.matrix[:, term.column]
-            if term.effect is None:
-                level, spread = rough_size(term.association, marker, time)
-                levels[:, k], spreads[:, k] = level * modifier, spread * modifier
-            else:
-                spreads[:, k] = marker.effect_spreads[term.effect] * modifier
-        return levels, spreads
-
     def _choose_centre(self, given: Mapping[str, float]) -> dict[str, float]:
-        means = stable_mean(np.hstack([self.w, self.term_levels]))
+        means = stable_mean(np.hstack([self.w, self.associations.term_levels]))
         centre = dict(zip(self.gamma_labels + self.alpha_labels, means.tolist(), strict=True))
         if self.is_weibull:
             if "time" in centre:
                 raise FormulaError("With a Weibull baseline, no term may be named `time`. Rename it.")
-            centre["time"] = float(np.exp(np.log(self.spells.stop[self.spells.happened]).mean()))
+            centre["time"] = float(np.exp(np.log(self.event_times).mean()))
         for label, value in given.items():
             check_choice(f"term in `centre` of {self.name!r}:", label, centre)
             if not (isinstance(value, Real) and np.isfinite(float(value))) or (
@@ -173,47 +144,55 @@ class EventModel:
                 raise FormulaError(f"{value!r} cannot be the centre of {label!r}.")
         return centre | {label: float(value) for label, value in given.items()}
 
-    def _refuse_confounded(
-        self,
-        cohort: Cohort,
-        subject: np.ndarray,
-        start: np.ndarray,
-        stop: np.ndarray,
-        stratum: np.ndarray,
-    ) -> None:
-        """Terms that are collinear for arbitrary beta and b are collinear for all."""
-        rng = np.random.default_rng(0)
-        drawn = {
-            name: np.hstack(
-                [
-                    np.tile(rng.normal(size=m.x.shape[1]), (len(cohort.end), 1)),
-                    rng.normal(size=(len(cohort.end), m.z.shape[1])),
-                ]
-            )[subject]
-            / np.sqrt((m.matrix**2).mean(axis=0))
-            for name, m in self.markers.items()
+    def _designs(
+        self, cohort: Cohort, subject: np.ndarray, time: np.ndarray, held_at: np.ndarray
+    ) -> dict[Atom, np.ndarray]:
+        return {
+            atom: association_design(atom.association, source, cohort, subject, time, held_at)
+            for atom, source in self.associations.sources.items()
+            if atom.association
         }
-        columns = [np.eye(len(self.strata))[stratum], self.w]
-        for term in self.terms:
-            marker = self.markers[term.association.marker]
-            if term.effect is None:
-                design = association_design(
-                    term.association, marker, cohort, subject, stop, (start + stop) / 2
-                )
-                value = (design * drawn[marker.name]).sum(axis=1)
-            else:
-                value = drawn[marker.name][:, marker.x.shape[1] + term.effect]
-            columns.append((value * self.design.matrix[:, term.column])[:, None])
-        labels = ["the baseline hazard"] * len(self.strata) + self.gamma_labels + self.alpha_labels
-        refuse_collinear(np.hstack(columns), labels, f"the hazard of {self.name!r}")
 
-    def panels(
-        self, cohort: Cohort, spells: Spells, order: int | None = None
-    ) -> tuple[Panels, LinearArrays, list[np.ndarray]]:
-        """For any intervals at risk: their panels, and the log hazard's trend with its bases."""
+    def _refuse_confounded(self, cohort: Cohort, time: np.ndarray, held_at: np.ndarray) -> None:
+        """Terms that are collinear for arbitrary beta and b are collinear for all."""
+        rng, subject, found = np.random.default_rng(0), self.rows.subject, self.associations
+        count = len(cohort.end)
+        atoms = {atom: rng.normal(size=count)[subject] for atom in found.spreads}
+        drawn = {}
+        for source in dict.fromkeys(found.sources.values()):
+            fixed, unit = source.x.shape[1], np.sqrt((source.matrix**2).mean(axis=0))
+            drawn[source] = rng.normal(size=(count, len(unit)))[subject] / unit
+            drawn[source][:, :fixed] = drawn[source][0, :fixed]
+            for j, effect in enumerate(source.effects.tolist(), start=fixed):
+                atoms[Atom(effect=effect)] = drawn[source][:, j]
+        for atom, design in self._designs(cohort, subject, time, held_at).items():
+            atoms[atom] = (design * drawn[found.sources[atom]]).sum(axis=1)
+        plausible = {
+            a: found.levels[a].mean()
+            + found.spreads[a] * (atoms[a] - atoms[a].mean()) / (atoms[a].std() or 1)
+            for a in self.curved_atoms
+        }
+        with np.errstate(all="ignore"):
+            values = [
+                t(atoms if t.is_linear else plausible) * self.design.matrix[:, t.column]
+                for t in self.terms
+            ]
+        columns = [
+            np.eye(len(self.strata))[self._stratum(self.rows.frame)],
+            self.w,
+            *np.nan_to_num(values),
+        ]
+        labels = ["the baseline hazard"] * len(self.strata) + self.gamma_labels + self.alpha_labels
+        refuse_collinear(np.column_stack(columns), labels, f"the hazard of {self.name!r}")
+
+    def arrays(
+        self, cohort: Cohort, spells: Spells, group: np.ndarray, groups: int, order: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """The kernels' data for any intervals at risk, to be summed by each interval's `group`."""
         breaks, times = cohort.changes(self.cohort_columns), np.zeros(0)
-        for association in self.formula.associations.values():
-            own, common = kinks(association, self.markers[association.marker], cohort)
+        for atom, source in self.associations.sources.items():
+            assert atom.association
+            own, common = kinks(atom.association, source, cohort)
             breaks, times = np.r_[breaks, own], np.r_[times, common]
         panels = Panels(
             self.baseline,
@@ -222,63 +201,68 @@ class EventModel:
             breaks,
             times,
             stratum=lambda spell, time: self._stratum(self._frame(cohort, spells, spell, time, time)),
-            columns=self._first_indices[-1],
+            columns=len(self.design.labels)
+            + sum(s.matrix.shape[1] for s in self.associations.sources.values()),
         )
-        nodes = panels.times
-        held_at = np.tile(panels.held_at, len(nodes))
-        frame = self._frame(cohort, spells, np.tile(panels.spell, len(nodes)), nodes.ravel(), held_at)
-        design = self.design(frame).T.reshape(-1, *nodes.shape)
-        columns = itertools.chain(
-            [Column(np.zeros(nodes.shape), ONE)],
-            self._columns(cohort, design, panels.subject, nodes, held_at),
-            self._weibull_columns(nodes, panels.stratum, panels.start > 0) if self.is_weibull else [],
+        shape, owners = panels.times.shape, self.links.clusters.owners(cohort, panels.subject)
+        spell, subject, held_at = (
+            np.tile(a, shape[0]) for a in (panels.spell, panels.subject, panels.held_at)
         )
-        return panels, *factorise(columns, panels.subject, len(nodes))
+        frame = self._frame(cohort, spells, spell, panels.times.ravel(), held_at)
 
-    @property
-    def _first_indices(self) -> list[int]:
-        """Where each marker's beta, then gamma, alpha and the Weibull's part start in theta."""
-        sizes = [
-            1,
-            *(m.x.shape[1] for m in self.markers.values()),
-            len(self.covariates),
-            len(self.terms),
-        ]
-        return np.cumsum(sizes).tolist()
+        def by_node(rows: np.ndarray) -> np.ndarray:
+            return rows.T.reshape(rows.shape[1], *shape)
 
-    def _columns(
-        self,
-        cohort: Cohort,
-        design: np.ndarray,
-        subject: np.ndarray,
-        nodes: np.ndarray,
-        held_at: np.ndarray,
-    ) -> Iterator[Column]:
-        *first_betas, first_gamma, first_alpha, _ = self._first_indices
-        first_beta = dict(zip(self.markers, first_betas, strict=True))
-        for k, j in enumerate(self.covariates):
-            yield Column(design[j] - self.centre[self.design.labels[j]], first_gamma + k)
+        design = by_node(self.design(frame))
         designs = {
-            label: association_design(
-                a, self.markers[a.marker], cohort, np.tile(subject, len(nodes)), nodes.ravel(), held_at
-            ).T.reshape(-1, *nodes.shape)
-            for label, a in self.formula.associations.items()
-            if a.kind != "shared"
+            a: by_node(d)
+            for a, d in self._designs(cohort, subject, panels.times.ravel(), held_at).items()
         }
-        for alpha, term in enumerate(self.terms, start=first_alpha):
-            marker, modifier = self.markers[term.association.marker], design[term.column]
-            yield Column(np.full(nodes.shape, -self.centre[term.label]), alpha)
-            if term.effect is None:
-                values = designs[term.association.label] * modifier
-                yield from marker_columns(marker, values, first_beta[marker.name], alpha)
-            else:
-                yield Column(modifier, alpha, effect=marker.effects[term.effect])
+        by_cluster = [column for own in self.clustered.designs for column in by_node(own(frame))]
+        columns = itertools.chain(
+            self._linear_columns(design, designs),
+            self.clustered.columns(by_cluster, self._first.get(f"{self.name}_cluster", 0), ONE),
+            self._weibull_columns(panels) if self.is_weibull else [],
+        )
+        linear, bases = factorise(columns, owners, shape[0])
+        arrays = linear._asdict() | panels.arrays(bases, group[panels.spell], groups)._asdict()
+        if not self.nonlinear:
+            return arrays | {"curve": np.zeros((0, 0))}
+        sums = [self._atom_columns(atom, designs, np.ones(shape), ONE) for atom in self.curved_atoms]
+        curved = stacked(sums, np.tile(owners, shape[0]))._asdict()
+        modifiers = np.array([design[term.column].ravel() for term in self.nonlinear.values()])
+        return (
+            arrays
+            | {f"atom_{field}": array for field, array in curved.items()}
+            | {"modifiers": modifiers}
+        )
 
-    def _weibull_columns(
-        self, nodes: np.ndarray, stratum: np.ndarray, has_shape_factor: np.ndarray
+    def _atom_columns(
+        self, atom: Atom, designs: Mapping[Atom, np.ndarray], modifier: np.ndarray, factor: int
     ) -> Iterator[Column]:
-        first, strata = self._first_indices[-1], len(self.strata)
-        log_time = np.log(nodes / self.centre["time"])
-        for k in range(strata):
-            yield Column(np.ones(nodes.shape) * ((stratum == k) & has_shape_factor), first + k)
-            yield Column(log_time * (stratum == k), first + strata + k)
+        if source := self.associations.sources.get(atom):
+            yield from source.columns(
+                designs[atom] * modifier, self._first[f"{source.name}_beta"], factor
+            )
+        else:
+            yield Column(modifier, factor, effect=atom.effect)
+
+    def _linear_columns(
+        self, design: np.ndarray, designs: Mapping[Atom, np.ndarray]
+    ) -> Iterator[Column]:
+        ones = np.ones(design.shape[1:])
+        frailty = self.links.frailties.get(self.name)
+        yield Column(0 * ones, ONE) if frailty is None else Column(ones, ONE, effect=frailty)
+        for k, j in enumerate(self.covariates, start=self._first.get(f"{self.name}_gamma", 0)):
+            yield Column(design[j] - self.centre[self.design.labels[j]], k)
+        for k, term in enumerate(self.terms, start=self._first.get(f"{self.name}_alpha", 0)):
+            yield Column(-self.centre[term.label] * ones, k)
+            if term.is_linear:
+                yield from self._atom_columns(term.atoms[0], designs, design[term.column], k)
+
+    def _weibull_columns(self, panels: Panels) -> Iterator[Column]:
+        log_time = np.log(panels.clock / self.centre["time"])
+        for k in range(len(self.strata)):
+            is_own = np.broadcast_to(panels.stratum == k, log_time.shape)
+            yield Column(1.0 * (is_own & panels.after_zero), self._after_last + k)
+            yield Column(log_time * is_own, self._after_last + len(self.strata) + k)

@@ -1,7 +1,8 @@
-"""The distributions of markers given their linear predictor."""
+"""The distributions of markers given their linear predictor m."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,53 +10,201 @@ import pymc as pm
 import pytensor.tensor as pt
 from scipy.special import expit, logit
 
+type Array = np.ndarray
 
-@dataclass(frozen=True)
+RESIDUAL_SD = "residual SD"  # stands for a prior that scales with the data
+
+
+def stable_mean(columns: Array) -> Array:
+    """Exactly 0 for centred data, whose rounding error would differ with the order of the rows."""
+    mean = columns.mean(axis=0)
+    return np.where(np.abs(mean) < 1e-7 * columns.std(axis=0), 0.0, mean)
+
+
+def _mean_and_sd(y: Array) -> tuple[float, float]:
+    return float(stable_mean(y)), float(y.std())
+
+
+@dataclass(frozen=True, eq=False)
 class Family:
-    distribution: type[pm.Distribution]
-    arguments: Callable[..., dict[str, Any]]  # of the distribution, given the predictor and any sigma
-    allows: Callable[[np.ndarray], np.ndarray]
-    support: str
-    link: Callable[[float], float]
-    spread: Callable[[np.ndarray], float]  # of the linear predictor, which scales the default priors
-    mean: Callable[[np.ndarray], np.ndarray]  # given the predictor
-    sd: Callable[..., Any]  # given the mean and any sigma
-    draw: Callable[..., np.ndarray]  # given a generator, the mean and any sigma
+    """A marker's distribution. Its functions take m, and the parameters by name.
+
+    Parameters
+    ----------
+    distribution
+        Gives a PyMC distribution, as in `lambda m, b: pm.Laplace.dist(m, b)`.
+    parameters
+        The prior of each scalar parameter, as in `{"b": pm.HalfNormal.dist(1)}`.
+    mean, variance
+        Of a measurement, for NumPy arrays. Without a variance, Pearson residuals are missing.
+    allows, support
+        Which measurements are possible, as a test of an array and in words.
+    rough
+        A typical m and its spread, from the measurements, to scale the default priors.
+    """
+
+    distribution: Callable[..., Any]
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    mean: Callable[..., Array]
+    variance: Callable[..., Any] = lambda m, **_: np.nan
+    allows: Callable[[Array], Array] = np.isfinite
+    support: str = "a number"
+    rough: Callable[[Array], tuple[float, float]] = _mean_and_sd
+    name: str = "custom"
 
 
-GAUSSIAN = Family(
-    pm.Normal,
-    lambda predictor, sigma: {"mu": predictor, "sigma": sigma},
-    np.isfinite,
-    "a number",
-    float,
-    lambda y: float(np.std(y)),
-    lambda predictor: predictor,
-    lambda mean, sigma: sigma,
-    lambda rng, mean, sigma: rng.normal(mean, sigma),
-)
-FAMILIES = {
-    "gaussian": GAUSSIAN,
-    "bernoulli": Family(
-        pm.Bernoulli,
-        lambda predictor: {"logit_p": predictor},
-        lambda y: np.isin(y, (0, 1)),
-        "0 or 1",
-        logit,
-        lambda y: 2.0,
-        expit,
-        lambda mean: np.sqrt(mean * (1 - mean)),
-        lambda rng, mean: rng.binomial(1, mean),
-    ),
-    "poisson": Family(
-        pm.Poisson,
-        lambda predictor: {"mu": pt.exp(predictor)},
-        lambda y: (y >= 0) & (y % 1 == 0),
-        "a count",
-        np.log,
-        lambda y: 1.0,
-        np.exp,
-        np.sqrt,
-        lambda rng, mean: rng.poisson(mean),
-    ),
-}
+def _is_count(y: Array) -> Array:
+    return (y >= 0) & (y % 1 == 0)
+
+
+def _logistic(y: Array) -> tuple[float, float]:
+    return logit(y.mean()), 2.0
+
+
+def _binary_variance(m: Array) -> Array:
+    return expit(m) * expit(-m)
+
+
+def _continuous() -> list[Family]:
+    return [
+        Family(
+            lambda m, sigma: pm.Normal.dist(m, sigma),
+            {"sigma": RESIDUAL_SD},
+            mean=lambda m, sigma: m,
+            variance=lambda m, sigma: sigma**2,
+            name="gaussian",
+        ),
+        Family(
+            lambda m, sigma, nu: pm.StudentT.dist(nu, mu=m, sigma=sigma),
+            {"sigma": RESIDUAL_SD, "nu": pm.Gamma.dist(2, 0.1)},  # Juarez and Steel (2010)
+            mean=lambda m, **_: m,
+            variance=lambda m, sigma, nu: sigma**2 * nu / (nu - 2) if nu > 2 else np.inf,
+            name="student_t",
+        ),
+        Family(
+            lambda m, shape: pm.Gamma.dist(shape, shape * pt.exp(-m)),
+            {"shape": pm.LogNormal.dist(2, 2)},
+            mean=lambda m, shape: np.exp(m),
+            variance=lambda m, shape: np.exp(2 * m) / shape,
+            allows=lambda y: y > 0,
+            support="positive",
+            rough=lambda y: (np.log(y.mean()), np.log(y).std()),
+            name="gamma",
+        ),
+        Family(
+            lambda m, precision: pm.Beta.dist(precision * pt.sigmoid(m), precision * pt.sigmoid(-m)),
+            {"precision": pm.LogNormal.dist(2, 2)},
+            mean=lambda m, precision: expit(m),
+            variance=lambda m, precision: _binary_variance(m) / (1 + precision),
+            allows=lambda y: (y > 0) & (y < 1),
+            support="strictly between 0 and 1",
+            rough=lambda y: (logit(y.mean()), logit(y).std()),
+            name="beta",
+        ),
+        Family(
+            lambda m, sigma, zero: pm.HurdleLogNormal.dist(1 - zero, m, sigma),
+            {"sigma": RESIDUAL_SD, "zero": pm.Beta.dist(1, 1)},
+            mean=lambda m, sigma, zero: (1 - zero) * np.exp(m + sigma**2 / 2),
+            variance=lambda m, sigma, zero: (
+                (1 - zero) * np.exp(2 * m + sigma**2) * (np.exp(sigma**2) - 1 + zero)
+            ),
+            allows=lambda y: y >= 0,
+            support="zero or positive",
+            rough=lambda y: _mean_and_sd(np.log(y[y > 0])),
+            name="hurdle_lognormal",
+        ),
+    ]
+
+
+def _counts() -> list[Family]:
+    def mean(m: Array, shape: float = np.inf, zero: float = 0.0) -> Array:
+        return (1 - zero) * np.exp(m)
+
+    def variance(m: Array, shape: float = np.inf, zero: float = 0.0) -> Array:
+        return (1 - zero) * np.exp(m) * (1 + np.exp(m) * (zero + 1 / shape))
+
+    shape, zero = {"shape": pm.LogNormal.dist(1, 2)}, {"zero": pm.Beta.dist(1, 1)}
+    members: dict[str, tuple[Callable, dict]] = {
+        "poisson": (lambda m: pm.Poisson.dist(pt.exp(m)), {}),
+        "negative_binomial": (lambda m, shape: pm.NegativeBinomial.dist(pt.exp(m), shape), shape),
+        "zero_inflated_poisson": (
+            lambda m, zero: pm.ZeroInflatedPoisson.dist(1 - zero, pt.exp(m)),
+            zero,
+        ),
+        "zero_inflated_negative_binomial": (
+            lambda m, shape, zero: pm.ZeroInflatedNegativeBinomial.dist(1 - zero, pt.exp(m), shape),
+            shape | zero,
+        ),
+    }
+    return [
+        Family(
+            *member,
+            mean=mean,
+            variance=variance,
+            allows=_is_count,
+            support="a count",
+            rough=lambda y: (np.log(y.mean()), 1.0),
+            name=name,
+        )
+        for name, member in members.items()
+    ]
+
+
+def _exceedances(m: Array, gaps: Array) -> Array:
+    """P(Y > k) for each level k but the last. The first cutpoint is 0, as m has an intercept."""
+    return expit(m[:, None] - np.cumsum(np.r_[0, gaps]))
+
+
+def _categorical() -> list[Family]:
+    return [
+        Family(
+            lambda m: pm.Bernoulli.dist(logit_p=m),
+            mean=expit,
+            variance=_binary_variance,
+            allows=lambda y: np.isin(y, (0, 1)),
+            support="0 or 1",
+            rough=_logistic,
+            name="bernoulli",
+        ),
+        Family(
+            lambda m, trials: pm.Binomial.dist(trials, logit_p=m),
+            mean=lambda m, trials: trials * expit(m),
+            variance=lambda m, trials: trials * _binary_variance(m),
+            allows=_is_count,
+            support="a count",
+            rough=_logistic,
+            name="binomial",
+        ),
+        Family(
+            lambda m, trials, precision: pm.BetaBinomial.dist(
+                precision * pt.sigmoid(m), precision * pt.sigmoid(-m), trials
+            ),
+            {"precision": pm.LogNormal.dist(2, 2)},
+            mean=lambda m, trials, precision: trials * expit(m),
+            variance=lambda m, trials, precision: (
+                trials * _binary_variance(m) * (trials + precision) / (1 + precision)
+            ),
+            allows=_is_count,
+            support="a count",
+            rough=_logistic,
+            name="beta_binomial",
+        ),
+        Family(
+            lambda m, gaps: pm.OrderedLogistic.dist(m, pt.concatenate([[0.0], gaps.cumsum()])),
+            {"gaps": pm.HalfNormal.dist(5)},
+            mean=lambda m, gaps: _exceedances(m, gaps).sum(axis=1),
+            variance=lambda m, gaps: (
+                (above := _exceedances(m, gaps)) @ (2 * np.arange(len(gaps) + 1) + 1)
+                - above.sum(axis=1) ** 2
+            ),
+            allows=_is_count,
+            rough=lambda y: _logistic(y > 0),
+            name="ordinal",
+        ),
+    ]
+
+
+@cache
+def families() -> dict[str, Family]:
+    return {family.name: family for family in [*_continuous(), *_counts(), *_categorical()]}

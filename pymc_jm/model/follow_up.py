@@ -1,10 +1,11 @@
 """Who was at risk when, and what happened: the left side of the event formulas."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from pymc_jm.errors import DataError
 from pymc_jm.model.design import evaluate
@@ -16,15 +17,49 @@ ROUNDING = 1e-9  # times that differ by less than this fraction are the same
 
 @dataclass(frozen=True)
 class Spells:
-    """Intervals (start, stop] at risk, in order of subject and time, with their table's rows."""
+    """Intervals (start, stop] at risk, in order of subject and time, with their table's rows.
+
+    An event happened at `stop` or, if `earliest` is given, somewhere from there to `stop`. The
+    baseline's clock starts at `origin`, if that is given.
+    """
 
     rows: Table
     start: np.ndarray
     stop: np.ndarray
     happened: np.ndarray
+    earliest: np.ndarray | None = None
+    origin: np.ndarray | None = None
 
     def __getitem__(self, index: np.ndarray) -> Self:
-        return type(self)(self.rows[index], self.start[index], self.stop[index], self.happened[index])
+        return type(self)(*(None if part is None else part[index] for part in vars(self).values()))  # type: ignore[arg-type]
+
+    def between(self, start: np.ndarray, stop: np.ndarray) -> Self:
+        """The same rows over other times, with no events."""
+        return replace(
+            self, start=start, stop=stop, happened=np.zeros(len(stop), dtype=bool), earliest=None
+        )
+
+    def from_zero(self) -> Self:
+        return replace(self, start=np.where(self.is_first, 0.0, self.start))
+
+    def before_entry(self) -> Self:
+        first = self[self.is_first]
+        return first.between(np.zeros(len(first.start)), first.start)
+
+    def restarting(self) -> Self:
+        """With a clock that starts at entry, and again with the first row after each event."""
+        restarts = self.is_first | np.roll(self.happened, 1)
+        return replace(self, origin=self.start[restarts][np.cumsum(restarts) - 1])
+
+    @property
+    def on_clock(self) -> Self:
+        if self.origin is None:
+            return self
+        return replace(self, start=self.start - self.origin, stop=self.stop - self.origin, origin=None)
+
+    @property
+    def is_first(self) -> np.ndarray:
+        return np.diff(self.subject, prepend=-1) != 0
 
     @property
     def subject(self) -> np.ndarray:
@@ -35,17 +70,41 @@ class Spells:
         return np.diff(self.subject, append=-1) != 0
 
 
+def joined(parts: Sequence[Spells]) -> Spells:
+    """The rows of several, in order."""
+    frame = pd.concat([part.rows.frame for part in parts], ignore_index=True)
+    rows = replace(parts[0].rows, frame=frame, subject=np.concatenate([part.subject for part in parts]))
+    fields = list(zip(*(vars(part).values() for part in parts), strict=True))[1:]
+    whole = Spells(rows, *(None if own[0] is None else np.concatenate(own) for own in fields))  # type: ignore[arg-type]
+    return whole[np.lexsort((whole.stop, whole.start, whole.subject))]
+
+
+def without_covariates(subjects: Table, start: np.ndarray, stop: np.ndarray) -> Spells:
+    """One event-free interval for each subject."""
+    return Spells(subjects.with_frame(subjects.frame[[]]), start, stop, np.zeros(len(stop), dtype=bool))
+
+
 def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
-    rows.require(formula.outcome)
+    rows.require(column for column in formula.outcome if column not in formula.may_be_missing)
 
-    def times(expression: str) -> np.ndarray:
-        values = rows.numbers(evaluate(expression, rows.frame), expression)
-        rows.refuse(values < 0, f"`{expression}` is negative", "Count time from each subject's origin.")
-        return values
+    def times(expression: str, may_be_missing: bool = False) -> np.ndarray:
+        values = evaluate(expression, rows.frame)
+        is_missing = values.isna().to_numpy() & may_be_missing
+        numbers = rows.numbers(values.fillna(0) if is_missing.any() else values, expression)
+        rows.refuse(numbers < 0, f"`{expression}` is negative", "Count time from each subject's origin.")
+        return np.where(is_missing, np.nan, numbers)
 
-    stop = times(formula.stop)
-    start = times(formula.start) if formula.start else np.zeros_like(stop)
-    happened = _happened(name, formula.status, rows)
+    start, earliest = times(formula.start or "0"), None
+    if formula.earliest:
+        left, right = times(formula.earliest, True), times(formula.stop, True)
+        both = f"`{formula.earliest}` and `{formula.stop}`"
+        rows.refuse(np.isnan(left) & np.isnan(right), f"Both {both} are missing", "Give one at least.")
+        rows.refuse(
+            (left > right) | (left < start), f"The entry, {both} are out of order", "Correct them."
+        )
+        earliest, stop, happened = np.fmax(left, start), np.fmax(left, right), ~np.isnan(right)
+    else:
+        stop, happened = times(formula.stop), read_status(name, formula.status, rows)
     remedy = "Correct the times."
     rows.refuse(start > stop, f"`{formula.start}` is later than `{formula.stop}`", remedy)
     rows.refuse(
@@ -53,7 +112,7 @@ def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
         f"Event {name!r} happens at `{formula.stop}` = {formula.start or 0}, with no time at risk,",
         "Give the event a later time, such as half a day on, or remove those subjects.",
     )
-    spells = Spells(rows, start, stop, happened)[np.lexsort((stop, start, rows.subject))]
+    spells = Spells(rows, start, stop, happened, earliest)[np.lexsort((stop, start, rows.subject))]
     overlaps = ~spells.is_last & (spells.stop * (1 - ROUNDING) > np.roll(spells.start, -1))
     if formula.start is None:
         remedy = "With several rows a subject, use Surv(start, stop, event)."
@@ -61,7 +120,7 @@ def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
     return spells
 
 
-def _happened(name: str, status: str, rows: Table) -> np.ndarray:
+def read_status(name: str, status: str, rows: Table) -> np.ndarray:
     values = evaluate(status, rows.frame)
     codes = sorted(values.dropna().unique().tolist())
     if not set(codes) <= {0, 1}:
@@ -71,32 +130,3 @@ def _happened(name: str, status: str, rows: Table) -> np.ndarray:
             f"the event. Say so in the formula, as in `Surv(time, {status} == {example})`."
         )
     return values.astype(bool).to_numpy()
-
-
-def end_of_follow_up(events: Mapping[str, Spells], subjects: Table) -> np.ndarray:
-    """Each subject's last time at risk. Any event must come then, as events compete."""
-    end = np.full(len(subjects.ids), -np.inf)
-    count = np.zeros(len(end), dtype=int)
-    for spells in events.values():
-        np.maximum.at(end, spells.subject, spells.stop)
-        np.add.at(count, spells.subject, spells.happened)
-    subjects.refuse(
-        np.isinf(end), "There is no interval at risk", "Add their intervals, or remove them."
-    )
-    for name, spells in events.items():
-        spells.rows.refuse(
-            spells.happened & (spells.stop < end[spells.subject] * (1 - ROUNDING)),
-            f"Follow-up goes on after event {name!r}",
-            "Events compete: end follow-up at the first, and mark it only on the last interval.",
-        )
-    remedy = "Events compete: make their conditions exclusive."
-    subjects.refuse(count > 1, f"More than one of {list(events)} happens", remedy)
-    return end
-
-
-def causes(events: Mapping[str, Spells], subjects: int) -> np.ndarray:
-    """The position of each subject's event, or -1 if it is censored."""
-    cause = np.full(subjects, -1)
-    for position, spells in enumerate(events.values()):
-        cause[spells.subject[spells.happened]] = position
-    return cause

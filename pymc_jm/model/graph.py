@@ -9,12 +9,14 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_jm.model.correlations import CholeskyFactor
+from pymc_jm.model.entry import entry_terms
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.families import GAUSSIAN
-from pymc_jm.model.markers import MarkerModel, Measurements
-from pymc_jm.model.priors import Priors, data
+from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.priors import Priors, data, shared
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.terms import event_data, event_terms, family_arguments, marker_data, marker_terms
+from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_terms
+
+ENTRY = "survival_to_entry"
 
 
 def build_model(spec: Specification, priors: Priors) -> pm.Model:
@@ -24,29 +26,25 @@ def build_model(spec: Specification, priors: Priors) -> pm.Model:
         coords["effect_pair"] = [
             f"{labels[j]} ~ {labels[i]}" for i, j in zip(rows, columns, strict=True)
         ]
+    if spec.clusters.columns:
+        coords["cluster"] = spec.clusters.labels.tolist()
     with pm.Model(coords=coords) as model:
         sd, partial = priors.random_sd(spec), priors.random_partial(spec)
         pairs = data("pairs", np.c_[rows, columns])
-        factor = CholeskyFactor()(pt.ones_like(sd), partial, pairs)[0]
-        pm.Deterministic("random_corr", factor @ factor.T, dims=("effect", "other_effect"))
-        shape = model.dim_lengths["subject"], len(labels)
-        b = pm.MvNormal(
-            "b",
-            np.zeros(len(labels)),
-            chol=CholeskyFactor()(sd, partial, pairs)[0],
-            dims=("subject", "effect"),
-            shape=shape,
+        factor, unit = (
+            CholeskyFactor().apply(scale, partial, pairs) for scale in (sd, pt.ones_like(sd))
         )
+        pm.Deterministic("random_corr", unit @ unit.T, dims=("effect", "other_effect"))
+        shape = model.dim_lengths["subject"], len(labels)
+        b = pm.MvNormal("b", np.zeros(len(labels)), chol=factor, dims=("subject", "effect"), shape=shape)
         for marker in spec.markers.values():
-            _add_marker(model, marker, priors, b, len(spec.ids))
+            _add_marker(model, marker, spec, priors, b)
         for event in spec.events.values():
             _add_event(model, event, spec, priors, b)
+        if spec.from_origin:
+            pm.Potential(ENTRY, entry_terms(spec, model.named_vars, factor), dims="subject")
     priors.refuse_unused()
     return model
-
-
-def _shared(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, TensorVariable]:
-    return {field: data(f"{prefix}_{field}", array) for field, array in arrays.items()}
 
 
 def _dim(model: pm.Model, name: str, labels: Any) -> str:
@@ -55,20 +53,23 @@ def _dim(model: pm.Model, name: str, labels: Any) -> str:
 
 
 def _add_marker(
-    model: pm.Model, marker: MarkerModel, priors: Priors, b: TensorVariable, subjects: int
+    model: pm.Model, marker: MarkerModel, spec: Specification, priors: Priors, b: TensorVariable
 ) -> None:
-    name = marker.name
-    priors.beta(marker, _dim(model, f"{name}_term", marker.fixed.labels))
-    measured = Measurements(marker.rows.subject, marker.time, marker.y, marker.matrix)
-    arrays = _shared(name, marker_data(marker, measured, subjects))
-    if marker.family is GAUSSIAN:
-        priors.sigma(marker)
-        pm.Potential(
-            f"{name}_likelihood", marker_terms(marker, model.named_vars, b, arrays), dims="subject"
-        )
-    else:
-        arguments = family_arguments(marker, model.named_vars, b, arrays)
-        marker.family.distribution(f"{name}_likelihood", **arguments, observed=arrays["y"])
+    name, subject = marker.name, marker.rows.subject
+    for predictor in marker.predictors:
+        priors.beta(predictor, _dim(model, f"{predictor.name}_term", predictor.fixed.labels))
+        if (effects := predictor.clustered).labels:
+            # Each subject says about as much as one measurement of typical spread.
+            weights = 1 / np.bincount(subject)[subject] / predictor.spread**2
+            information = effects.information(spec.clusters.owners(spec.cohort, subject)[1], weights)
+            dim = _dim(model, f"{predictor.name}_cluster_term", effects.labels)
+            priors.cluster(predictor.name, effects, dim, predictor.spread, information)
+    for parameter in marker.parameters:
+        is_gaps = marker.family.name == "ordinal"
+        dims = (_dim(model, f"{name}_level", marker.response_levels[1:-1]),) if is_gaps else ()
+        priors.of_family(marker, parameter, dims)
+    arrays = shared(name, marker_data(marker, spec.cohort))
+    pm.Potential(f"{name}_likelihood", marker_terms(marker, model.named_vars, b, arrays), dims="subject")
 
 
 def log_hazard_offset(event: EventModel, values: Mapping[str, Any]) -> Any:
@@ -94,6 +95,11 @@ def _add_event(
     )
     if event.covariates:
         priors.gamma(event, _dim(model, f"{name}_term", event.gamma_labels), alpha)
+    if event.clustered.labels:
+        cluster = spec.clusters.owners(spec.cohort, event.rows.subject)[1]
+        information = event.clustered.information(cluster, event.ends_in_event)
+        dim = _dim(model, f"{name}_cluster_term", event.clustered.labels)
+        priors.cluster(name, event.clustered, dim, 1.0, information)
     strata = (_dim(model, f"{name}_stratum", event.strata),) if event.formula.strata else ()
     pieces = (_dim(model, f"{name}_basis", range(baseline.size)),) if baseline.takes_knots else ()
     shape = priors.shape(event, strata) if event.is_weibull else None
@@ -106,7 +112,7 @@ def _add_event(
         else:
             pm.Deterministic(f"{name}_scale", pt.exp(-intercept / shape), dims=strata)
 
-    arrays = _shared(name, event_data(event, spec.cohort, event.spells))
+    arrays = shared(name, event_data(event, spec.cohort, event.spells))
     pm.Potential(f"{name}_likelihood", event_terms(event, model.named_vars, b, arrays), dims="subject")
 
 
@@ -117,12 +123,5 @@ def likelihood_of(spec: Specification, model: pm.Model) -> dict[str, Any]:
         if f"{name}_smoothing" in model.named_vars:
             roughness = (pt.diff(model[f"{name}_log_baseline"], 2) ** 2).sum(-1)
             penalties.append(-model[f"{name}_smoothing"] * roughness / 2)
-    return {
-        "likelihood": [f"{name}_likelihood" for name in [*spec.markers, *spec.events]],
-        "penalties": penalties,
-        "subject_index": {
-            f"{name}_likelihood": m.rows.subject
-            for name, m in spec.markers.items()
-            if m.family is not GAUSSIAN
-        },
-    }
+    names = [f"{name}_likelihood" for name in [*spec.markers, *spec.events]]
+    return {"likelihood": names + [ENTRY] * spec.from_origin, "penalties": penalties}

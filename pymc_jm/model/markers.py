@@ -1,63 +1,105 @@
-"""A longitudinal submodel: its measurements, and its design as a function of time."""
+"""A longitudinal submodel: its measurements, their linear predictors, and their distribution."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import compile as compile_graph
+from pymc.pytensorf import reseed_rngs
 
-from pymc_jm.errors import DataError
+from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.model.clusters import Clusters
 from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.design import Design, evaluate, refuse_collinear
-from pymc_jm.model.families import FAMILIES, GAUSSIAN
+from pymc_jm.model.design import evaluate
+from pymc_jm.model.families import RESIDUAL_SD, Family, families
+from pymc_jm.model.options import check_choice
+from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.syntax import MarkerFormula, column_names
 from pymc_jm.model.tables import Table
 
+MAX_LEVELS = 50
+LIMITS = "lower", "upper"
+
 
 class Measurements(NamedTuple):
-    subject: np.ndarray
+    rows: Table
     time: np.ndarray
     y: np.ndarray
-    design: np.ndarray
+
+
+def choose_family(name: str, given: str | Family, formula: MarkerFormula) -> Family:
+    """The family, if it goes with the marker's other options."""
+    if not isinstance(given, Family):
+        check_choice("family", given, families())
+        given = families()[given]
+    if ("trials" in formula.by_row) != (given.name in ("binomial", "beta_binomial")):
+        raise FormulaError(f"For {name!r}: the binomial families need `trials`, and no other takes it.")
+    if formula.by_row.keys() & LIMITS and given.name != "gaussian":
+        raise FormulaError(f"For {name!r}: only the Gaussian family takes detection limits.")
+    if formula.sigma and given.parameters.get("sigma") is not RESIDUAL_SD:
+        raise FormulaError(f"For {name!r}: family {given.name!r} has no residual SD to give a formula.")
+    return given
 
 
 class MarkerModel:
-    """The linear predictor is X beta + Z b. `design` gives X and Z side by side."""
-
     def __init__(
-        self, name: str, formula: MarkerFormula, family: str, cohort: Cohort, first_effect: int
+        self,
+        name: str,
+        formula: MarkerFormula,
+        family: Family,
+        cohort: Cohort,
+        clusters: Clusters,
+        first_effect: int,
     ) -> None:
-        self.name, self.formula, self.family_name, self.family = name, formula, family, FAMILIES[family]
+        self.name, self.formula, self.family = name, formula, family
         self.response_columns = column_names(formula.response)
         self.response_state: dict[str, Any] = {}
-        self.response_levels: list[Any] = []
-        self.rows = rows = self._measured_rows(cohort)
+        self._sampler: Any = None
+        rows = self._measured_rows(cohort)
         if not len(rows.subject):
             raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
-        examples = evaluate(formula.response, rows.frame, self.response_state)
-        if family == "bernoulli" and examples.dtype == "category" and examples.nunique() == 2:
-            self.response_levels = examples.cat.remove_unused_categories().cat.categories.tolist()
-        self.y, self.time, frame = self._response(rows), rows.frame[cohort.time].to_numpy(), rows.frame
-        if np.ptp(self.y) == 0:
-            raise DataError(f"`{formula.response}` is always {self.y[0]:g}. Remove marker {name!r}.")
-        # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
-        self.span = cohort.end.max()
-        reach = frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, self.span]})
-        self.fixed = Design(formula.fixed, rows, reach)
-        self.random = [Design(term.terms, rows, reach) for term in formula.random]
-        self.random_labels = [label for design in self.random for label in design.labels]
-        self.effects = first_effect + np.arange(len(self.random_labels))  # its columns of b
-        self.matrix = np.hstack([design.matrix for design in [self.fixed, *self.random]])
-        self.x, self.z = np.split(self.matrix, [len(self.fixed.labels)], axis=1)
-        refuse_collinear(self.x, self.fixed.labels, f"the fixed effects of {name!r}")
-        refuse_collinear(self.z, self.random_labels, f"the random effects of {name!r}")
+        self.response_levels = self._levels(evaluate(formula.response, rows.frame, self.response_state))
+        self.rows, self.time, self.y = self.measurements(cohort)
+        by_row = self.by_row(rows)
+        shares = self.y / np.maximum(by_row.get("trials", 1), 1)
+        level, spread = family.rough(shares) if np.ptp(shares) else (0.0, 0.0)
+        if not (np.isfinite(level) and spread > 0):
+            raise DataError(f"`{formula.response}` is always the same, or zero. Remove marker {name!r}.")
+        level -= np.mean(by_row.get("offset", 0.0))
 
-        # Rough sizes on the scale of the linear predictor, for default priors and centring.
-        self.level, self.spread = (
-            self.family.link(float(stable_mean(self.y))),
-            self.family.spread(self.y),
+        common = rows, cohort, clusters
+        self.mean = LinearPredictor(
+            name, formula.mean, *common, first_effect=first_effect, level=level, spread=spread
         )
-        self.effect_spreads = self.spread * np.sqrt((whitening(self.z) ** 2).sum(axis=1))
+        self.log_sigma = None
+        if formula.sigma:
+            first = first_effect + len(self.mean.effects)
+            rough = {"level": np.log(spread / 2), "spread": 0.5}
+            self.log_sigma = LinearPredictor(
+                f"{name}_log_sigma", formula.sigma, *common, first_effect=first, **rough
+            )
+        self.predictors = [self.mean, *filter(None, [self.log_sigma])]
+        self.parameters = [p for p in family.parameters if p != "sigma" or not formula.sigma]
+        # Then each subject's rows reduce to a few, whatever the number of visits.
+        self.is_plain_gaussian = family is families()["gaussian"] and not (formula.sigma or by_row)
+
+    def _levels(self, examples: pd.Series) -> list[Any]:
+        """The labels that the response's codes 0, 1, ... stand for, if it is a factor."""
+        is_factor, response = examples.dtype == "category", self.formula.response
+        if self.family.name == "ordinal":
+            if is_factor and not examples.cat.ordered:
+                raise DataError(
+                    f"The order of the labels of `{response}` is unknown. Use numbers, or "
+                    "`pd.Categorical(..., categories=[...], ordered=True)`."
+                )
+            if not 3 <= examples.nunique() <= MAX_LEVELS:
+                raise DataError(f"`{response}` has {examples.nunique()} levels; 3 to {MAX_LEVELS} work.")
+        elif not (self.family.name == "bernoulli" and is_factor and examples.nunique() == 2):
+            return []
+        return examples.astype("category").cat.remove_unused_categories().cat.categories.tolist()
 
     def is_measured(self, visits: Table) -> np.ndarray:
         return visits.frame[self.response_columns].notna().all(axis=1).to_numpy()
@@ -67,48 +109,67 @@ class MarkerModel:
         rows.require(self.formula.predictors)
         return rows
 
-    def _response(self, rows: Table) -> np.ndarray:
-        response = self.formula.response
+    def by_row(self, rows: Table) -> dict[str, np.ndarray]:
+        """Any offset, trials and detection limits."""
+        found = {
+            option: rows.numbers(evaluate(expression, rows.frame), expression)
+            for option, expression in self.formula.by_row.items()
+        }
+        if "trials" in found:
+            is_wrong = (found["trials"] < 0) | (found["trials"] % 1 != 0)
+            rows.refuse(is_wrong, f"The `trials` of {self.name!r} are not a count", "Correct them.")
+            found["trials"] = found["trials"].astype(np.int64)
+        if found.keys() >= set(LIMITS):
+            rows.refuse(
+                found["lower"] >= found["upper"], "`lower` is not below `upper`", "Correct them."
+            )
+        return found
+
+    def measurements(self, cohort: Cohort) -> Measurements:
+        """Those of any cohort, coded as the fitted one's."""
+        rows, response = self._measured_rows(cohort), self.formula.response
+        time = rows.frame[cohort.time].to_numpy()
+        if not len(time):
+            return Measurements(rows, time, np.zeros(0))
         values = evaluate(response, rows.frame, self.response_state)
         if self.response_levels:
             values = pd.Index(self.response_levels).get_indexer(values)
-        y = rows.numbers(values, response)
+        y, by_row = rows.numbers(values, response), self.by_row(rows)
         support = self.response_levels or self.family.support
         rows.refuse(
             ~self.family.allows(y),
-            f"`{response}` is not {support}, as family {self.family_name!r} needs,",
+            f"`{response}` is not {support}, as family {self.family.name!r} needs,",
             "Recode it, or choose another family.",
         )
-        return y
+        rows.refuse(y > by_row.get("trials", np.inf), f"`{response}` exceeds `trials`", "Correct them.")
+        for side, sign in zip(LIMITS, (-1, 1), strict=True):
+            if (limit := by_row.get(side)) is not None:  # a value within rounding of its limit is at it
+                y = np.where(sign * (y - limit) > -1e-9 * np.abs(limit) - 1e-12, limit, y)
+        return Measurements(rows, time, y)
 
-    def measurements(self, cohort: Cohort) -> Measurements:
-        """Those of any cohort, with the design that was frozen on the fitted one."""
-        rows = self._measured_rows(cohort)
-        y = self._response(rows) if len(rows.subject) else np.zeros(0)
-        return Measurements(
-            rows.subject, rows.frame[cohort.time].to_numpy(), y, self.rows_design(rows.frame)
-        )
+    def distribution(self, m: Any, arguments: Mapping[str, Any]) -> Any:
+        latent = self.family.distribution(m, **without_limits(arguments))
+        if not arguments.keys() & LIMITS:
+            return latent
+        return pm.Censored.dist(latent, *map(arguments.get, LIMITS))
 
-    def sigma(self, values: Mapping[str, Any]) -> list[Any]:
-        """The residual SD if the family has one, as the rest of its functions' arguments."""
-        return [values[f"{self.name}_sigma"]] if self.family is GAUSSIAN else []
-
-    def design(
-        self, cohort: Cohort, subject: np.ndarray, time: np.ndarray, held_at: np.ndarray
-    ) -> np.ndarray:
-        return self.rows_design(cohort.covariates(self.formula.predictors, subject, time, held_at))
-
-    def rows_design(self, frame: pd.DataFrame) -> np.ndarray:
-        return np.hstack([design(frame) for design in [self.fixed, *self.random]])
-
-
-def stable_mean(columns: np.ndarray) -> np.ndarray:
-    """Exactly 0 for centred data, whose rounding error would differ with the order of the rows."""
-    mean = columns.mean(axis=0)
-    return np.where(np.abs(mean) < 1e-7 * columns.std(axis=0), 0.0, mean)
+    def draw(self, m: np.ndarray, arguments: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
+        if self._sampler is None:
+            inputs = {
+                name: pt.tensor(dtype=np.asarray(x).dtype, shape=(None,) * np.ndim(x))
+                for name, x in arguments.items()
+            }
+            mean = pt.dvector()
+            self._sampler = compile_graph(
+                [mean, *inputs.values()],
+                self.distribution(mean, inputs),
+                mode="FAST_COMPILE",
+                return_updates=True,
+            )
+        function, generators = self._sampler
+        reseed_rngs(list(generators), int(rng.integers(2**63)))
+        return function(m, *arguments.values())
 
 
-def whitening(matrix: np.ndarray) -> np.ndarray:
-    """W such that the columns of matrix @ W are orthogonal, each with a mean square of one."""
-    triangle = np.linalg.qr(matrix, mode="r")
-    return np.linalg.inv(triangle * np.sign(np.diagonal(triangle))[:, None] / np.sqrt(len(matrix)))
+def without_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in LIMITS}

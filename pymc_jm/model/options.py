@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from pymc_jm.errors import FormulaError
+from pymc_jm.model.families import Family
 
 MAX_NODES = 100
 
@@ -13,11 +14,26 @@ MAX_NODES = 100
 class Marker:
     """A longitudinal submodel, such as `log(bili) ~ year * sex + (year | id)`.
 
-    `family` is "gaussian", "bernoulli" (logit link) or "poisson" (log link).
+    Parameters
+    ----------
+    family
+        A name from the manual's table, or your own `Family`.
+    sigma
+        A formula for the log of the residual SD, such as "~ drug + (1 | id)".
+    trials
+        For the binomial families: a number, or an expression of columns.
+    lower, upper
+        Detection limits of a Gaussian marker, on the scale of the formula's left side: numbers, or
+        expressions of columns. A value at or beyond a limit is censored there.
     """
 
     formula: str
-    family: str = "gaussian"
+    family: str | Family = "gaussian"
+    _: KW_ONLY
+    sigma: str | None = None
+    trials: int | str | None = None
+    lower: float | str | None = None
+    upper: float | str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +54,12 @@ class Event:
         its mean. For a Weibull baseline, "time" sets the reference time.
     nodes
         Gauss-Legendre nodes in each panel of the hazard integral.
+    transition
+        In a multi-state model, the names of the states that the event leads (from, to).
+    recurrent
+        For an event that can repeat, the clock of its baseline: "gap" or "calendar".
+    shrinkage
+        "ridge" or "horseshoe", for the prior of the associations.
     """
 
     formula: str
@@ -47,6 +69,9 @@ class Event:
     knots: int | Sequence[float] | None = None
     centre: Mapping[str, float] = field(default_factory=dict)
     nodes: int = 7
+    transition: tuple[str, str] | None = None
+    recurrent: str | None = None
+    shrinkage: str | None = None
 
 
 def check_nodes(nodes: object) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.baselines import Baseline
-from pymc_jm.model.cohort import NO_KEYS
+from pymc_jm.model.cohort import NO_KEYS, keys
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.quadrature import cut
 
@@ -31,6 +31,8 @@ class Panels:
     ----------
     spell, subject, stratum
         Of each panel.
+    clock, after_zero
+        The times on the baseline's own clock, and whether each panel starts after its zero.
     times, held_at
         (node, panel), with the panel's end as the last node; and each panel's middle. Covariates
         are read there, so one recorded at the event time does not enter its hazard.
@@ -47,7 +49,12 @@ class Panels:
         stratum: Callable[[np.ndarray, np.ndarray], Any] = lambda spell, held_at: 0 * spell,
         columns: int = 1,
     ) -> None:
-        own, common = baseline.breaks(spells)
+        origin = np.zeros(len(spells.stop)) if spells.origin is None else spells.origin
+        on_clock, common = np.outer(baseline.fractions, spells.stop - origin), baseline.breaks()
+        if spells.origin is not None:
+            on_clock, common = np.r_[on_clock, np.outer(common, np.ones(len(origin)))], np.zeros(0)
+        points = origin + on_clock
+        own = keys(spells.subject, points)[(points > spells.start) & (points < spells.stop)]
         pieces = cut(spells.subject, spells.start, spells.stop, np.r_[breaks, own], np.r_[times, common])
         refuse_beyond_memory(
             len(pieces[0]) * (nodes + 1) * (100 + 32 * columns),
@@ -55,16 +62,21 @@ class Panels:
             "Use fewer `nodes`, terms or changes of time-varying covariates.",
         )
         strata = stratum(pieces[0], (pieces[1] + pieces[2]) / 2)
-        order = np.lexsort((baseline.segment(pieces[1]), strata))
-        self.spell, self.start, stop, self.stratum = (a[order] for a in (*pieces, strata))
-        self.subject, self.held_at = spells.subject[self.spell], (self.start + stop) / 2
-        inner, self._weights = baseline.nodes(self.start, stop, nodes)
-        self.times = np.vstack([inner, stop])
+        order = np.lexsort((baseline.segment(pieces[1] - origin[pieces[0]]), strata))
+        self.spell, start, stop, self.stratum = (a[order] for a in (*pieces, strata))
+        self.subject, self.held_at, origin = (
+            spells.subject[self.spell],
+            (start + stop) / 2,
+            origin[self.spell],
+        )
+        inner, self._weights = baseline.nodes(start - origin, stop - origin, nodes)
+        self.clock, self.after_zero = np.vstack([inner, stop - origin]), start > origin
+        self.times = self.clock if spells.origin is None else self.clock + origin
         self._happened = spells.happened[self.spell] & (stop == spells.stop[self.spell])
         self._baseline = baseline
 
     def arrays(self, trend_bases: Sequence[np.ndarray], group: np.ndarray, groups: int) -> HazardArrays:
-        first, bases = self._baseline.basis(self.times)
+        first, bases = self._baseline.basis(self.clock)
         return HazardArrays(
             np.array([*trend_bases, *bases], dtype=np.float32),
             first + self.stratum * self._baseline.size,

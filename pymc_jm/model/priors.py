@@ -14,14 +14,18 @@ from pymc.printing import str_for_dist
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.basic import NormalRV
 from scipy.linalg import eigh
 
-from pymc_jm.density.whitened import WhitenedNormal, unimodular
+from pymc_jm.density.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.baselines import Spline
+from pymc_jm.model.clusters import ClusterEffects
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.markers import MarkerModel, whitening
+from pymc_jm.model.families import RESIDUAL_SD
+from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.options import check_choice
+from pymc_jm.model.predictors import LinearPredictor, whitening
 from pymc_jm.model.specification import Specification
 
 type Dims = tuple[str, ...]
@@ -33,6 +37,19 @@ def data(name: str, value: Any) -> TensorVariable:
     Unlike `pm.Data`, they are not copied into every result.
     """
     return pytensor.shared(np.array(value, order="C"), name=name)
+
+
+def shared(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, TensorVariable]:
+    return {field: data(f"{prefix}_{field}", array) for field, array in arrays.items()}
+
+
+def _check_distribution(name: str, prior: Any) -> None:
+    if not isinstance(getattr(getattr(prior, "owner", None), "op", None), MeasurableOp) or prior.name:
+        raise FormulaError(f"The prior of {name!r} must be like `pm.Normal.dist(0, 1)`.")
+
+
+def _allows(prior: TensorVariable, value: float) -> bool:
+    return bool(np.isfinite(pm.logp(prior, value).eval(mode="FAST_COMPILE")).any())
 
 
 def _fixed_size(name: str, value: Any) -> TensorVariable:
@@ -47,11 +64,7 @@ class Priors:
         self.text: dict[str, str] = {}
         self.numbers: dict[str, Any] = {}  # what the text leaves out, to tell two models apart
         for name, prior in self.given.items():
-            if (
-                not (isinstance(getattr(getattr(prior, "owner", None), "op", None), MeasurableOp))
-                or prior.name
-            ):
-                raise FormulaError(f"The prior of {name!r} must be like `pm.Normal.dist(0, 1)`.")
+            _check_distribution(name, prior)
 
     def refuse_unused(self) -> None:
         for name in self.given:
@@ -62,30 +75,29 @@ class Priors:
         name: str,
         dims: Dims,
         text: str,
-        default: Callable[..., TensorVariable],
+        default: Callable[..., TensorVariable] | TensorVariable,
         positive: bool = False,
     ) -> TensorVariable:
         model = pm.modelcontext(None)
         shape = tuple(len(model.coords[dim]) for dim in dims)
-        if name not in self.given:
+        if name not in self.given and callable(default):
             self.text[name] = text
             return default(name, dims=dims, shape=shape)
-        prior = self._record(name)
+        prior = self._record(name, self.given.get(name, default))
         own_shape = tuple(prior.shape.eval(mode="FAST_COMPILE").tolist())
         if prior.dtype != "float64" or own_shape != shape[len(shape) - len(own_shape) :]:
             labels = [list(model.coords[dim]) for dim in dims]
             raise FormulaError(
                 f"The prior of {name!r} must be continuous: scalar, or shape {shape} for {labels}."
             )
-        if positive and np.isfinite(pm.logp(prior, -1e-9).eval(mode="FAST_COMPILE")).any():
+        if positive and _allows(prior, -1e-9):
             raise FormulaError(
                 f"{name!r} is positive, so its prior must be: use one like pm.HalfNormal."
             )
         size = shape[: len(shape) - prior.owner.op.ndim_supp]
         return model.register_rv(change_dist_size(prior, size), name, dims=dims)
 
-    def _record(self, name: str) -> TensorVariable:
-        prior = self.given[name]
+    def _record(self, name: str, prior: TensorVariable) -> TensorVariable:
         self.text[name] = str_for_dist(prior)
         constants = [c.data for c in ancestors([prior]) if isinstance(c, Constant)]
         self.numbers[name] = [c for c in constants if isinstance(c, np.ndarray)]
@@ -113,7 +125,7 @@ class Priors:
             name, dims, text, lambda n, **shape: pm.HalfNormal(n, sigma, **shape), positive=True
         )
 
-    def beta(self, marker: MarkerModel, dim: str) -> TensorVariable:
+    def beta(self, marker: LinearPredictor, dim: str) -> TensorVariable:
         name, root = f"{marker.name}_beta", whitening(marker.x)
         flat = root @ (marker.x @ root).mean(axis=0) * marker.level
         text = f"Normal: flat at {marker.level:.3g}, SD {5 * marker.spread:.3g} per orthonormal term"
@@ -121,12 +133,32 @@ class Priors:
             name, (dim,), text, _fixed_size(f"{name}_mean", flat), marker.spread * root, 5
         )
 
-    def sigma(self, marker: MarkerModel) -> TensorVariable:
-        return self._half_normal(f"{marker.name}_sigma", (), 2.5 * marker.spread)
+    def of_family(self, marker: MarkerModel, parameter: str, dims: Dims) -> TensorVariable:
+        name, default = f"{marker.name}_{parameter}", marker.family.parameters[parameter]
+        if default is RESIDUAL_SD:
+            return self._half_normal(name, dims, 2.5 * marker.mean.spread)
+        _check_distribution(name, default)
+        if name in self.given and any(
+            _allows(self.given[name], x) > _allows(default, x) for x in (-1e-9, 1 + 1e-9)
+        ):
+            raise FormulaError(
+                f"The prior of {name!r} must keep to the range of {str_for_dist(default)}."
+            )
+        return self._add(name, dims, "", default)
+
+    def cluster(
+        self, owner: str, effects: ClusterEffects, dim: str, spread: float, information: np.ndarray
+    ) -> None:
+        """`information` is roughly each effect's, from the data."""
+        spreads = spread * np.sqrt((whitening(effects.matrix) ** 2).sum(axis=1))
+        sd = self._half_normal(f"{owner}_cluster_sd", (dim,), spreads)
+        _partly_centred(f"{owner}_cluster", sd[:, None], information, (dim, "cluster"))
 
     def random_sd(self, spec: Specification) -> TensorVariable:
-        spreads = np.concatenate([marker.effect_spreads for marker in spec.markers.values()])
-        return self._half_normal("random_sd", ("effect",), 2.5 * spreads)
+        spreads = [2.5 * predictor.effect_spreads for predictor in spec.predictors.values()]
+        return self._half_normal(
+            "random_sd", ("effect",), np.concatenate([*spreads, np.ones(len(spec.frailties))])
+        )
 
     def random_partial(self, spec: Specification) -> TensorVariable:
         """Partial correlations, shifted to (0, 1), that make each block's correlations LKJ.
@@ -147,15 +179,34 @@ class Priors:
         return pm.Beta("random_partial", a, a, dims="effect_pair", shape=len(a))
 
     def alpha(self, event: EventModel, dim: str) -> TensorVariable:
-        root = np.zeros((len(event.terms),) * 2)
-        kinds = [(term.association, term.effect) for term in event.terms]
-        for kind in dict.fromkeys(kinds):
-            same = np.flatnonzero([other == kind for other in kinds])
-            root[np.ix_(same, same)] = whitening(event.term_spreads[:, same])
-        text = "Normal: 0, SD 2.5 per SD of the marker"
-        return self._normal(
-            f"{event.name}_alpha", (dim,), text, _fixed_size("zeros", np.zeros(len(root))), root, 2.5
+        name, covariance = f"{event.name}_alpha", event.associations.covariance
+        if event.options.shrinkage is None:
+            root, zeros = np.linalg.inv(np.linalg.cholesky(covariance)).T, np.zeros(len(covariance))
+            text = "Normal: 0, SD 2.5 per SD of the marker"
+            return self._normal(name, (dim,), text, _fixed_size("zeros", zeros), root, 2.5)
+        if name in self.given:
+            raise FormulaError(f"Give {name!r} a prior or `shrinkage`, not both.")
+        variance, events = np.diagonal(covariance), event.spells.happened.sum()
+        sd = self._shrinkage(event, dim) * _fixed_size(f"{name}_unit", variance**-0.5)
+        self.text[name] = f"Normal: 0, SD by {event.options.shrinkage}, per SD of each term"
+        return _partly_centred(name, sd, events * variance, (dim,))
+
+    def _shrinkage(self, event: EventModel, dim: str) -> TensorVariable:
+        """The horseshoe is Piironen and Vehtari's (2017), expecting half the terms to matter."""
+        check_choice("`shrinkage`", event.options.shrinkage, ["ridge", "horseshoe"])
+        name = f"{event.name}_shrinkage"
+        if event.options.shrinkage == "ridge":
+            return self._half_normal(name, (), 1.0)
+        scale = event.spells.happened.sum() ** -0.5
+
+        def half_t(name: str, **shape: Any) -> TensorVariable:
+            return pm.HalfStudentT(name, 3, _fixed_size(f"{name}_scale", scale), **shape)
+
+        overall = self._add(name, (), f"HalfStudentT(3, {scale:.3g})", half_t, positive=True)
+        own = self._add(
+            f"{event.name}_local_shrinkage", (dim,), "", pm.HalfCauchy.dist(1), positive=True
         )
+        return ((overall * own) ** -2 + 2.5**-2) ** -0.5
 
     def gamma(self, event: EventModel, dim: str, alpha: TensorVariable | None) -> TensorVariable:
         name, w = f"{event.name}_gamma", event.w - event.w.mean(axis=0)
@@ -164,7 +215,7 @@ class Priors:
             np.ptp(event.design.matrix[:, term.column]) for term in event.terms
         ):
             # Beside value(m):x, the effect of x is at m = 0. Centre its prior at a typical m instead.
-            slopes = root @ (w @ root).T @ event.term_levels / len(w)
+            slopes = root @ (w @ root).T @ event.associations.term_levels / len(w)
             mean = -(_fixed_size(f"{name}_shift", slopes) * alpha).sum(-1)
         return self._normal(name, (dim,), "Normal: 0, SD 2.5 per orthonormal term", mean, root, 2.5)
 
@@ -187,14 +238,42 @@ class Priors:
             return pm.Gamma(name, 5, 0.5, **shape)
 
         smoothing = self._add(f"{event.name}_smoothing", strata, "Gamma(5, 0.5)", gamma, positive=True)
-        self.text[name] = f"Normal: level {crude:.3g} and trend 0, SD 5; second differences by smoothing"
-        return _penalised_spline(event, name, crude, smoothing, strata + coefficients)
+        level, trend = (
+            self._moments(f"{event.name}_level", crude),
+            self._moments(f"{event.name}_trend", 0),
+        )
+        self.text[name] = "a level, a trend, and second differences N(0, 1 / smoothing)"
+        return _penalised_spline(
+            event, name, np.array([level, trend]).T, smoothing, strata + coefficients
+        )
+
+    def _moments(self, name: str, mean: float) -> tuple[float, float]:
+        """Of a normal prior that is part of another."""
+        sd = 5.0
+        if (given := self.given.get(name)) is not None:
+            if not isinstance(given.owner.op, NormalRV) or given.ndim:
+                raise FormulaError(f"The prior of {name!r} must be one `pm.Normal.dist(mean, sd)`.")
+            mean, sd = (
+                float(x.eval(mode="FAST_COMPILE")) for x in given.owner.op.dist_params(given.owner)
+            )
+            self._record(name, given)
+        self.text[name] = f"Normal({mean:.3g}, {sd:.3g})"
+        return mean, sd
+
+
+def _partly_centred(
+    name: str, sd: TensorVariable, information: np.ndarray, dims: Dims
+) -> TensorVariable:
+    given = _fixed_size(f"{name}_information", information)
+    return PartlyCentredNormal(name, sd, given, dims=dims, shape=information.shape)
 
 
 def _penalised_spline(
-    event: EventModel, name: str, level: float, smoothing: TensorVariable, dims: Dims
+    event: EventModel, name: str, line: np.ndarray, smoothing: TensorVariable, dims: Dims
 ) -> TensorVariable:
     """Coefficients whose second differences are N(0, 1 / smoothing).
+
+    `line` has the means, then the SDs, of their level and of their trend from the middle to the end.
 
     The sampler's coordinates shrink with the posterior as smoothing grows, which removes the funnel.
     The information in the data is about the sum, over events, of the squared basis.
@@ -205,15 +284,15 @@ def _penalised_spline(
     smooth = np.array([np.full(size, 1 / size), trend / (trend @ trend)])
     contrasts, factor = unimodular(np.vstack([smooth, differences]))
     is_rough = np.arange(size) >= 2
-    sd = pt.where(is_rough, smoothing[..., None] ** -0.5, 5.0) / factor
+    sd = pt.where(is_rough, smoothing[..., None] ** -0.5, np.resize(line[1], size)) / factor
 
-    at_events = event.baseline.matrix(event.spells.stop[event.spells.happened])
+    at_events = event.baseline.matrix(event.event_times)
     # A small ramp and a sign rule make the axes unique, so that no row order can change them.
     ramp = np.linspace(1, 2, size) / 1000
     penalty, axes, information = differences.T @ differences + np.diag(ramp), [], []
     for stratum in range(len(event.strata)):
         own = at_events[event.event_strata == stratum]
-        unpenalised = own.T @ own + smooth.T @ smooth / 5**2 + np.eye(size) / 1000
+        unpenalised = own.T @ own + smooth.T / line[1] ** 2 @ smooth + np.eye(size) / 1000
         roughness, directions = eigh(penalty, unpenalised + penalty)
         directions, stretch = unimodular(directions * np.sign(np.sqrt(ramp) @ directions))
         axes.append(directions)
@@ -226,6 +305,6 @@ def _penalised_spline(
     unit = (from_data + smoothing[..., None] * from_penalty) ** -0.5
     axes = _fixed_size(f"{name}_axes", np.array(axes)[squeeze])
     shape = (len(event.strata), size)[-len(dims) :]
-    mean = _fixed_size(f"{name}_mean", np.full(size, level))
+    mean = _fixed_size(f"{name}_mean", line[0, 0] + line[0, 1] * trend)
     contrasts = _fixed_size(f"{name}_contrasts", contrasts)
     return WhitenedNormal(name, mean, contrasts, sd, axes, unit, dims=dims, shape=shape)

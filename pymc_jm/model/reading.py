@@ -8,7 +8,8 @@ from pandas.api.types import is_numeric_dtype
 
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.follow_up import ROUNDING, Spells, end_of_follow_up, read_spells
+from pymc_jm.model.course import Course
+from pymc_jm.model.follow_up import ROUNDING, Spells, read_spells
 from pymc_jm.model.syntax import EventFormula, MarkerFormula, column_names, compared_labels
 from pymc_jm.model.tables import Table, as_frame, subject_ids
 
@@ -81,6 +82,7 @@ def _refuse_disagreement(rows: Table, subjects: Table, columns: Collection[str])
 def read_cohort(
     markers: Mapping[str, MarkerFormula],
     events: Mapping[str, EventFormula],
+    course: Course,
     tables: Mapping[str, Any],
     *,
     time: str,
@@ -100,7 +102,13 @@ def read_cohort(
         check_columns(marker.text, marker.predictors, raw.values(), [raw["visits"], listed])
     for name, event in events.items():
         check_columns(event.text, event.outcome, raw.values(), [homes[name]])
-        check_columns(event.text, event.predictors, [], [homes[name], listed, raw["visits"]])
+        # A transition is also predicted for subjects who have no row of its table.
+        sources = [homes[name]] * (not course.is_multistate) + [listed, raw["visits"]]
+        check_columns(event.text, event.predictors, [], sources)
+        for column in event.may_be_missing:  # R writes an open end as missing or infinite
+            listed.frame[column] = listed.frame[column].mask(
+                listed.frame[column].isin([np.inf, -np.inf])
+            )
 
     formulas: list[MarkerFormula | EventFormula] = [*markers.values(), *events.values()]
     covariates = [c for formula in formulas for c in formula.predictors if c != time]
@@ -112,7 +120,10 @@ def read_cohort(
     else:
         visits = listed.cleaned([time, *responses, *covariates, *outcome])
         subjects = subjects_of_long_table(visits, outcome, [time, *responses])
-    subjects.require(subjects.frame)
+    optional = [column for event in events.values() for column in event.may_be_missing]
+    subjects.require(
+        column for column in subjects.frame if column in covariates or column not in optional
+    )
 
     spells = {}
     for name, event in events.items():
@@ -121,8 +132,10 @@ def read_cohort(
             rows = homes[name].cleaned([*event.outcome, *(c for c in event.predictors if c != time)])
             rows.require(rows.frame)
             _refuse_disagreement(rows, subjects, [c for c in event.predictors if c != time])
+            if course.is_multistate:
+                rows = rows.with_frame(rows.frame[event.outcome])
         spells[name] = read_spells(name, event, rows)
-    end = end_of_follow_up(spells, subjects)
+    end = course.end_of_follow_up(spells, subjects)
     subjects = subjects.with_frame(subjects.frame[[c for c in subjects.frame if c in covariates]])
     varying = [time, *responses]
     varying += [c for c in covariates if c in visits.frame and c not in subjects.frame]

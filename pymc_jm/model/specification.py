@@ -1,18 +1,20 @@
 """The validated description of a joint model, from which its graph and simulations follow."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from pymc_jm.density.target import MAX_EFFECTS
 from pymc_jm.errors import DataError, FormulaError
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.families import FAMILIES, GAUSSIAN
-from pymc_jm.model.follow_up import ROUNDING, causes
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.clusters import Clusters
+from pymc_jm.model.course import Course
+from pymc_jm.model.events import EventModel, Links
+from pymc_jm.model.follow_up import ROUNDING
+from pymc_jm.model.markers import MarkerModel, choose_family
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.reading import read_cohort
-from pymc_jm.model.syntax import MarkerFormula, normalised, parse_event, parse_marker
+from pymc_jm.model.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
 
 
 def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
@@ -26,15 +28,13 @@ def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
     return {name: v if isinstance(v, kind) else kind(v) for name, v in given.items()}  # type: ignore[call-arg]
 
 
-def _subject_column(formulas: Mapping[str, MarkerFormula], subject: str | None) -> str:
-    groups = {term.group for formula in formulas.values() for term in formula.random}
-    groups |= {subject} if subject else set()
-    if len(groups) > 1:
+def _subject_column(formulas: Iterable[MarkerFormula | EventFormula], subject: str | None) -> str:
+    groups = {term.group for formula in formulas for side in formula.sides for term in side.random}
+    if subject is None and len(groups) > 1:
         raise FormulaError(
-            f"The random effects and `subject` name the groupings {sorted(groups)}. "
-            "Only one grouping, the subject, is supported: use the others as covariates or strata."
+            f"The groupings are {sorted(groups)}: say which is the subject, as `subject=`."
         )
-    return groups.pop()
+    return subject or groups.pop()
 
 
 class Specification:
@@ -49,30 +49,42 @@ class Specification:
         subject: str | None,
         correlate_markers: bool,
         after_follow_up: str,
+        effects_at: str,
     ) -> None:
         marker_options = _submodels(markers, Marker, "markers")
         event_options = _submodels(events, Event, "events")
         if both := marker_options.keys() & event_options.keys():
             raise FormulaError(f"{sorted(both)} names both a marker and an event. Rename one.")
         check_choice("`after_follow_up`", after_follow_up, ["error", "drop"])
-        for marker in marker_options.values():
-            check_choice("family", marker.family, FAMILIES)
+        check_choice("`effects_at`", effects_at, ["entry", "origin"])
 
         tables = {"visits": visits} | ({} if subjects is None else {"subjects": subjects})
         tables |= {f"{name} data": e.data for name, e in event_options.items() if e.data is not None}
         columns = [str(column) for table in tables.values() for column in getattr(table, "columns", [])]
         marker_formulas = {
-            name: parse_marker(normalised(marker.formula, columns))
-            for name, marker in marker_options.items()
+            name: parse_marker(marker, columns) for name, marker in marker_options.items()
         }
         event_formulas = {
-            name: parse_event(normalised(event.formula, columns), marker_options)
+            name: parse_event(normalised(event.formula, columns), marker_options, event_options)
             for name, event in event_options.items()
         }
-        self.subject = _subject_column(marker_formulas, subject)
+        self.subject = _subject_column([*marker_formulas.values(), *event_formulas.values()], subject)
+        marker_formulas = {name: f.of_subject(self.subject) for name, f in marker_formulas.items()}
+        event_formulas = {name: f.of_subject(self.subject) for name, f in event_formulas.items()}
+        chosen = {
+            name: choose_family(name, marker_options[name].family, f)
+            for name, f in marker_formulas.items()
+        }
+        self.course = Course(event_options, event_formulas)
+        if effects_at == "origin" and any(map(self.course.has_history, event_options)):
+            raise FormulaError(
+                "`effects_at='origin'` needs each subject's course before entry, which recurrent events "
+                "and transitions leave unknown."
+            )
         self.cohort, spells, self.late_visits = read_cohort(
             marker_formulas,
             event_formulas,
+            self.course,
             tables,
             time=time,
             subject=self.subject,
@@ -80,29 +92,51 @@ class Specification:
         )
         self.ids = self.cohort.subjects.ids
 
+        self.from_origin = effects_at == "origin" and any(
+            s.start[s.is_first].any() for s in spells.values()
+        )
+        sides = [side for f in [*marker_formulas.values(), *event_formulas.values()] for side in f.sides]  # type: ignore[attr-defined]
+        self.clusters = Clusters([term for side in sides for term in side.clustered], self.cohort)
+
         self.markers: dict[str, MarkerModel] = {}
         self.effect_labels: list[str] = []
         for name, formula in marker_formulas.items():
-            family = marker_options[name].family
-            self.markers[name] = MarkerModel(name, formula, family, self.cohort, len(self.effect_labels))
-            self.effect_labels += [f"{name}: {label}" for label in self.markers[name].random_labels]
+            first = len(self.effect_labels)
+            self.markers[name] = marker = MarkerModel(
+                name, formula, chosen[name], self.cohort, self.clusters, first
+            )
+            self.effect_labels += [
+                f"{p.name}: {label}" for p in marker.predictors for label in p.random_labels
+            ]
+        self.predictors = {p.name: p for marker in self.markers.values() for p in marker.predictors}
+        frail = [name for name, formula in event_formulas.items() if formula.terms.random]
+        self.frailties = {name: k for k, name in enumerate(frail, start=len(self.effect_labels))}
+        self.effect_labels += [f"{name}: frailty" for name in frail]
+        if len(self.effect_labels) > MAX_EFFECTS:
+            raise FormulaError(
+                f"A subject can have {MAX_EFFECTS} random effects, not {len(self.effect_labels)}."
+            )
         self.blocks = self._correlation_blocks(correlate_markers)
+        links = Links(self.predictors, self.frailties, self.clusters)
         self.events = {
-            name: EventModel(name, event_options[name], formula, spells[name], self.markers, self.cohort)
+            name: EventModel(
+                name, event_options[name], formula, spells[name], self.cohort, links, self.from_origin
+            )
             for name, formula in event_formulas.items()
         }
 
     def _correlation_blocks(self, correlate_markers: bool) -> np.ndarray:
         """A number for each random effect, equal for those that may be correlated."""
-        blocks: list[int] = []
+        blocks = 1 + np.arange(len(self.effect_labels))
         for marker in self.markers.values():
-            joins_others = correlate_markers
-            for term, design in zip(marker.formula.random, marker.random, strict=True):
-                own = len(blocks) + 1 + np.arange(len(design.labels))
-                if term.correlated:
-                    own[:], joins_others = 0 if joins_others else own[0], False
-                blocks += own.tolist()
-        return np.array(blocks)
+            common = 0 if correlate_markers else -1 - marker.mean.effects[0]
+            for predictor in marker.predictors:
+                joins, remaining = True, predictor.effects
+                for term, design in zip(predictor.terms.random, predictor.random, strict=True):
+                    own, remaining = np.split(remaining, [len(design.labels)])
+                    if term.correlated:
+                        blocks[own], joins = common if joins else blocks[own[0]], False
+        return blocks
 
     @property
     def correlated_pairs(self) -> tuple[np.ndarray, np.ndarray]:
@@ -113,27 +147,28 @@ class Specification:
     def covariates(self) -> list[str]:
         names = [c for marker in self.markers.values() for c in marker.formula.predictors]
         names += [c for event in self.events.values() for c in event.formula.predictors]
-        return [name for name in dict.fromkeys(names) if name != self.cohort.time]
+        return [
+            name
+            for name in dict.fromkeys(names)
+            if name not in (self.cohort.time, *self.clusters.columns)
+        ]
 
     @property
     def parameter_names(self) -> list[str]:
         """The posterior's variables that the likelihood reads."""
         names = ["random_sd", "random_corr"]
         for name, marker in self.markers.items():
-            names += [f"{name}_beta", *[f"{name}_sigma"] * (marker.family is GAUSSIAN)]
+            names += [own for predictor in marker.predictors for own in predictor.sizes]
+            names += [f"{name}_{parameter}" for parameter in marker.parameters]
         for name, event in self.events.items():
-            has = {
-                "gamma": event.covariates,
-                "alpha": event.terms,
-                "shape": event.is_weibull,
-                "log_baseline": True,
-            }
-            names += [f"{name}_{suffix}" for suffix, present in has.items() if present]
-        return names
+            names += [*event.sizes, *[f"{name}_shape"] * event.is_weibull, f"{name}_log_baseline"]
+        return list(dict.fromkeys(names))
 
     @property
     def cause(self) -> np.ndarray:
-        return causes({name: event.spells for name, event in self.events.items()}, len(self.ids))
+        return self.course.causes(
+            {name: event.spells for name, event in self.events.items()}, len(self.ids)
+        )
 
     def within_follow_up(self, times: Any, what: str) -> np.ndarray:
         """The times as a vector, unless they lie where the data say nothing about the hazard."""

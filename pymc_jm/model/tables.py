@@ -20,6 +20,14 @@ def _few(values: Iterable[Any]) -> str:
     return ", ".join(map(repr, distinct[:5])) + (", ..." if len(distinct) > 5 else "")
 
 
+def as_labels(frame: pd.DataFrame, columns: Iterable[str]) -> pd.Series:
+    """Each row's values as one text, with 2 for 2.0."""
+    labels = pd.Series("", index=frame.index)
+    for k, column in enumerate(columns):
+        labels += ", " * (k > 0) + frame[column].astype(str).str.removesuffix(".0")
+    return labels
+
+
 def _is_text(column: pd.Series) -> bool:
     return types.is_object_dtype(column) or types.is_string_dtype(column.dtype)
 
@@ -50,7 +58,7 @@ def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
 def _from_polars(column: Any) -> Any:
     # Only an Enum fixes its levels' order; a Polars Categorical's depends on the order of the rows.
     if type(column.dtype).__name__ == "Enum":
-        return pd.Categorical(column.to_list(), categories=list(column.dtype.categories))
+        return pd.Categorical(column.to_list(), list(column.dtype.categories), ordered=True)
     return column.to_numpy()
 
 

@@ -1,28 +1,37 @@
 """Trajectories and cumulative hazards at fixed times, as functions of the parameters and effects."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_jm.model.cohort import Cohort, keys
-from pymc_jm.model.columns import marker_arrays
+from pymc_jm.model.cohort import Cohort
+from pymc_jm.model.course import Course
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.kernels import hazard, linear
-from pymc_jm.model.markers import MarkerModel
-from pymc_jm.model.terms import event_theta
+from pymc_jm.model.markers import MarkerModel, without_limits
+from pymc_jm.model.tables import Table
+from pymc_jm.model.terms import event_sums, row_arguments, row_data
+from pymc_jm.prediction.transitions import occupy
 
 type Values = Mapping[str, np.ndarray]
 
 
-class Trajectory:
-    """A marker's linear predictor at rows of its design."""
+class Observations:
+    """A marker's distribution at rows that hold its covariates."""
 
-    def __init__(self, marker: MarkerModel, design: np.ndarray, subject: np.ndarray) -> None:
-        self._beta, self._arrays = f"{marker.name}_beta", marker_arrays(marker, design, subject)
+    def __init__(self, marker: MarkerModel, cohort: Cohort, rows: Table) -> None:
+        self._marker, self._data = marker, row_data(marker, cohort, rows)
 
-    def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
-        return linear(np.append(1.0, values[self._beta]), b.T.copy(), *self._arrays)[0]
+    def moments(self, values: Values, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance, as if there were no detection limits."""
+        family, (m, arguments) = self._marker.family, row_arguments(self._marker, values, b, self._data)
+        return family.mean(m, **without_limits(arguments)), family.variance(
+            m, **without_limits(arguments)
+        ) + 0 * m
+
+    def draw(self, values: Values, b: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._marker.draw(*row_arguments(self._marker, values, b, self._data), rng)
 
 
 class Exposure:
@@ -31,31 +40,37 @@ class Exposure:
     def __init__(
         self, event: EventModel, cohort: Cohort, spells: Spells, order: int | None = None
     ) -> None:
-        self._event, self._shape = event, spells.start.shape
-        spells = Spells(spells.rows, spells.start, spells.stop, np.zeros(self._shape, dtype=bool))
-        self._hazard = None
-        if (spells.stop > spells.start).any():
-            panels, self._linear, bases = event.panels(cohort, spells, order)
-            self._hazard = panels.arrays(bases, panels.spell, len(spells.stop))
+        count, event_free = len(spells.stop), spells.between(spells.start, spells.stop)
+        self._event, self._data = event, event.arrays(cohort, event_free, np.arange(count), count, order)
 
     def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
-        if self._hazard is None:
-            return np.zeros(self._shape)
-        trend = linear(
-            np.concatenate(event_theta(self._event, values), axis=None), b.T.copy(), *self._linear
+        return -event_sums(self._event, values, b, self._data)
+
+
+class Outlook(NamedTuple):
+    """What has happened by the end of each step."""
+
+    risk: np.ndarray  # (event, subject, step)
+    survival: np.ndarray  # (subject, step), of not having reached an ending
+    exits: np.ndarray  # (subject, step), the fall in its log
+    occupation: np.ndarray | None = None  # (state, subject, step), in a multi-state model
+
+
+def outlook(course: Course, exposures: np.ndarray, state: np.ndarray) -> Outlook:
+    """From (event, subject, step) exposures, and the state that each subject starts in."""
+    if course.is_multistate:
+        flows, occupation = occupy(
+            exposures, np.array(list(course.moves.values())), state, len(course.states)
         )
-        baseline = np.array(values[f"{self._event.name}_log_baseline"]).ravel()
-        return -hazard(trend, baseline, np.zeros((0, 0)), *self._hazard)[0]
-
-
-def steps(spells: Spells, start: np.ndarray, stop: np.ndarray) -> Spells:
-    """(subjects, steps) intervals, each with the covariates of the spell in force as it starts."""
-    subject = np.repeat(np.arange(len(start)), start.shape[1])
-    latest = (
-        np.searchsorted(keys(spells.subject, spells.start), keys(subject, start.ravel()), "right") - 1
-    )
-    rows = spells.rows[np.maximum(latest, np.searchsorted(spells.subject, subject))]
-    return Spells(rows, start.ravel(), stop.ravel(), np.zeros(len(subject), dtype=bool))
+        survival = occupation[~np.isin(course.states, course.endings)].sum(axis=0)
+        exits = -np.diff(np.log(np.maximum(survival, 1e-300)), axis=1, prepend=0.0)
+        return Outlook(flows.cumsum(axis=2), survival, exits, occupation)
+    is_terminal, risk = np.isin(list(course.moves), list(course.terminal)), np.empty_like(exposures)
+    risk[is_terminal], survival = incidence(terminal := exposures[is_terminal])
+    exits = terminal.sum(axis=0)
+    for k in np.flatnonzero(~is_terminal):  # the next recurrence competes with the endings alone
+        risk[k] = incidence(np.array([exposures[k], exits]))[0][0]
+    return Outlook(risk, survival, exits)
 
 
 def incidence(exposures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

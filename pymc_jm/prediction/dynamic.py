@@ -10,7 +10,8 @@ from pymc_jm.errors import DataError
 from pymc_jm.model.associations import association_design
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.syntax import Association
-from pymc_jm.prediction.curves import Exposure, Trajectory, Values, first_passage, incidence, steps
+from pymc_jm.model.terms import predicted
+from pymc_jm.prediction.curves import Exposure, Observations, Outlook, Values, first_passage, outlook
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.predictor import Predictor, Quantities
 
@@ -18,20 +19,23 @@ STEPS = 48  # over the whole follow-up; within one, the events' hazards are take
 STEP_NODES = 3
 
 
-def exposures(spec: Specification, batch: Histories, edges: np.ndarray) -> Callable[..., np.ndarray]:
-    """A function that gives the (event, subject, step) exposures between each subject's edges."""
+def forecast(
+    spec: Specification, batch: Histories, edges: np.ndarray, state: np.ndarray
+) -> Callable[[Values, np.ndarray], Outlook]:
+    """A function that gives what happens between each subject's edges, from a state at the first."""
     is_fine = np.diff(edges).max() < 1.01 * spec.cohort.end.max() / STEPS * 4
     parts = [
         Exposure(
             event,
             batch.cohort,
-            steps(batch.spells[name], edges[:, :-1], edges[:, 1:]),
+            batch.steps(event, edges[:, :-1], edges[:, 1:]),
             STEP_NODES if is_fine and not event.is_weibull else None,
         )
-        for name, event in spec.events.items()
+        for event in spec.events.values()
     ]
-    return lambda values, b: np.array([part(values, b) for part in parts]).reshape(
-        len(parts), len(b), -1
+    shape = len(parts), len(edges), -1
+    return lambda values, b: outlook(
+        spec.course, np.reshape([part(values, b) for part in parts], shape), state
     )
 
 
@@ -59,11 +63,10 @@ def predict_event(
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         edges = np.maximum(grid, landmark[chosen, None])
-        exposure = exposures(spec, _future(batch, scenario, spec), edges)
+        ahead = forecast(spec, _future(batch, scenario, spec), edges, batch.state(landmark[chosen]))
 
         def quantities(values: Values, b: np.ndarray) -> dict[str, np.ndarray]:
-            by_event = exposure(values, b)
-            (risk, survival), total = incidence(by_event), by_event.sum(axis=0)
+            risk, survival, total, occupation = ahead(values, b)
             before = np.c_[np.ones(len(b)), survival[:, :-1]]
             alive = np.diff(edges) * before * np.where(total > 0, -np.expm1(-total) / total, 1)
             return {
@@ -71,13 +74,17 @@ def predict_event(
                 "survival": survival[:, wanted],
                 "restricted_mean": np.minimum(edges[:, :1], times) + alive.cumsum(axis=1)[:, wanted],
                 "median": first_passage(edges, total, np.log(2)),
-            }
+            } | (
+                {} if occupation is None else {"occupation": occupation[..., wanted].transpose(1, 0, 2)}
+            )
 
         return quantities
 
     dims = {"risk": ("event", "time"), "survival": ("time",), "restricted_mean": ("time",), "median": ()}
+    dims["occupation"] = "state", "time"
     arrays = {n: (("subject", *dims[n]), a) for n, a in predictor.stacked(histories, prepare).items()}
     coords = {"subject": histories.ids.tolist(), "event": list(spec.events), "time": times}
+    coords |= {"state": spec.course.states} if spec.course.is_multistate else {}
     return predictor.dataset(arrays, **coords, landmark=("subject", landmark))
 
 
@@ -85,14 +92,26 @@ def trajectories(
     spec: Specification, batch: Histories, times: np.ndarray, kind: str
 ) -> Callable[..., np.ndarray]:
     """A function that gives the (subject, marker, time) values or slopes."""
-    subject, time = np.repeat(np.arange(len(batch.ids)), len(times)), np.tile(times, len(batch.ids))
-    parts = [
-        Trajectory(
-            m, association_design(Association(kind, name), m, batch.cohort, subject, time, time), subject
-        )
+    cohort, (subject, time) = batch.cohort, _everyone_at(batch, times)
+    parts = {
+        m.mean: m.mean.arrays(
+            association_design(Association(kind, name), m.mean, cohort, subject, time, time),
+            cohort,
+            subject,
+        )._asdict()
         for name, m in spec.markers.items()
-    ]
-    return lambda values, b: np.stack([part(values, b).reshape(len(b), -1) for part in parts], axis=1)
+    }
+    return lambda values, b: _by_marker(
+        [predicted(mean, values, b, data) for mean, data in parts.items()], len(b)
+    )
+
+
+def _everyone_at(batch: Histories, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.repeat(np.arange(len(batch.ids)), len(times)), np.tile(times, len(batch.ids))
+
+
+def _by_marker(rows: list[np.ndarray], subjects: int) -> np.ndarray:
+    return np.stack([own.reshape(subjects, -1) for own in rows], axis=1)
 
 
 def predict_marker(
@@ -103,14 +122,25 @@ def predict_marker(
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         future = _future(batch, scenario, spec)
         value, slope = (trajectories(spec, future, times, kind) for kind in ("value", "slope"))
+        cohort, (subject, time) = future.cohort, _everyone_at(batch, times)
+        frames = {
+            m: cohort.covariates(m.formula.predictors, subject, time, time)
+            for m in spec.markers.values()
+        }
+        parts = [
+            Observations(m, cohort, cohort.subjects[subject].with_frame(frame))
+            for m, frame in frames.items()
+        ]
 
         def quantities(values: Values, b: np.ndarray) -> dict[str, np.ndarray]:
-            level = value(values, b)
-            mean, measurement = np.empty((2, *level.shape))
-            for k, marker in enumerate(spec.markers.values()):
-                mean[:, k] = marker.family.mean(level[:, k])
-                measurement[:, k] = marker.family.draw(predictor.rng, mean[:, k], *marker.sigma(values))
-            return {"value": level, "slope": slope(values, b), "mean": mean, "measurement": measurement}
+            return {
+                "value": value(values, b),
+                "slope": slope(values, b),
+                "mean": _by_marker([part.moments(values, b)[0] for part in parts], len(b)),
+                "measurement": _by_marker(
+                    [part.draw(values, b, predictor.rng) for part in parts], len(b)
+                ),
+            }
 
         return quantities
 
@@ -121,14 +151,16 @@ def predict_marker(
 
 
 def mean_risk(predictor: Predictor, histories: Histories, times: np.ndarray) -> np.ndarray:
-    """Posterior mean (subject, event, time) risks from one landmark, which is times[0]."""
+    """Posterior mean (subject, ending, time) risks from one landmark, which is times[0]."""
     spec = predictor.spec
     grid = time_grid(spec, times, times[-1]) if len(spec.events) > 1 else times
     grid = grid[grid >= times[0]]
     wanted = np.searchsorted(grid[1:], times[1:])
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
-        exposure = exposures(spec, batch, np.tile(grid, (len(chosen), 1)))
-        return lambda values, b: {"risk": incidence(exposure(values, b))[0].transpose(1, 0, 2)}
+        ahead = forecast(spec, batch, np.tile(grid, (len(chosen), 1)), batch.state(batch.cohort.end))
+        return lambda values, b: {"risk": ahead(values, b).risk.transpose(1, 0, 2)}
 
-    return predictor.averaged(histories, prepare)["risk"][..., wanted]
+    ending = np.array([spec.course.terminal.get(name, -1) for name in spec.events])
+    leads_to = ending == np.arange(len(spec.course.endings))[:, None]
+    return leads_to @ predictor.averaged(histories, prepare)["risk"][..., wanted]

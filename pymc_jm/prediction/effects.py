@@ -36,7 +36,7 @@ class HistoryLikelihood:
         b = pt.dmatrix("b")
         data = [
             {field: pt.tensor(dtype=a.dtype, shape=(None,) * a.ndim) for field, a in arrays.items()}
-            for arrays in self._data(Histories.fitted(spec).take(np.flatnonzero(spec.cohort.end)[:1]))
+            for arrays in self._data(Histories.fitted(spec).take(np.arange(1)))
         ]
         submodels: list[Any] = [*spec.markers.values(), *spec.events.values()]
         builders = [marker_terms] * len(spec.markers) + [event_terms] * len(spec.events)
@@ -48,11 +48,13 @@ class HistoryLikelihood:
         self.function = compile_graph(inputs, outputs, on_unused_input="ignore", trust_input=True)
 
     def _data(self, histories: Histories, with_markers: bool = True) -> list[dict[str, Array]]:
-        cohort, count = histories.cohort, len(histories.ids)
+        cohort, spells = histories.cohort, histories.spells
         seen = cohort if with_markers else replace(cohort, visits=cohort.visits[np.arange(0)])
-        markers = [marker_data(m, m.measurements(seen), count) for m in self.spec.markers.values()]
+        if self.spec.from_origin:
+            spells = {name: own.from_zero() for name, own in spells.items()}
+        markers = [marker_data(marker, seen) for marker in self.spec.markers.values()]
         return markers + [
-            event_data(e, cohort, histories.spells[n]) for n, e in self.spec.events.items()
+            event_data(event, cohort, spells[name]) for name, event in self.spec.events.items()
         ]
 
     def draw_effects(

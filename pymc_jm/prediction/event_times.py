@@ -1,16 +1,53 @@
 """Drawing censoring and event times."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 from scipy import stats
 from scipy.optimize.elementwise import find_root
 
+from pymc_jm.errors import FormulaError
 from pymc_jm.model.cohort import Cohort, rows_of
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells
-from pymc_jm.prediction.curves import Exposure
-from pymc_jm.prediction.parameters import Values
+from pymc_jm.model.follow_up import Spells, joined
+from pymc_jm.model.specification import Specification
+from pymc_jm.prediction.curves import Exposure, Values
+from pymc_jm.prediction.histories import Histories
+
+MAX_EVENTS = 500  # of one subject
+MAX_REDRAWS = 10_000
+
+
+class NewEffects:
+    """Random effects for new subjects like some others."""
+
+    def __init__(self, spec: Specification, batch: Histories) -> None:
+        self._count = len(batch.ids)
+        early = {
+            spec.events[name]: own.before_entry()
+            for name, own in batch.spells.items()
+            if spec.from_origin
+        }
+        self._before_entry = [
+            (own.subject, Exposure(event, batch.cohort, own)) for event, own in early.items()
+        ]
+
+    def at_origin(self, values: Values, rng: np.random.Generator) -> np.ndarray:
+        sd = values["random_sd"]
+        return sd * rng.multivariate_normal(np.zeros(len(sd)), values["random_corr"], self._count)
+
+    def at_entry(self, values: Values, rng: np.random.Generator) -> np.ndarray:
+        """If the effects are defined at the origin, those of subjects who survive until they enter."""
+        b, is_lost = np.empty((self._count, len(values["random_sd"]))), np.ones(self._count, dtype=bool)
+        for _ in range(MAX_REDRAWS):
+            b[is_lost] = self.at_origin(values, rng)[is_lost]
+            exposure = sum(
+                np.bincount(who, part(values, b), self._count) for who, part in self._before_entry
+            )
+            if not (is_lost := is_lost & (exposure > rng.exponential(size=self._count))).any():
+                return b
+        raise FormulaError("At these values, almost nobody survives until entry. Lower the hazard.")
 
 
 def draw_censoring(
@@ -32,12 +69,8 @@ def draw_censoring(
 
 def until(spells: Spells, end: np.ndarray) -> Spells:
     """Spells cut at each subject's `end`, with no events."""
-    cut = replace(
-        spells, stop=np.minimum(spells.stop, end[spells.subject]), happened=spells.happened & False
-    )
-    return cut[
-        (cut.stop > cut.start) | ((np.diff(cut.subject, prepend=-1) != 0) & (cut.stop == cut.start))
-    ]
+    cut = spells.between(spells.start, np.minimum(spells.stop, end[spells.subject]))
+    return cut[(cut.stop > cut.start) | (cut.is_first & (cut.stop == cut.start))]
 
 
 def cumulative_hazard(
@@ -70,3 +103,39 @@ def draw_event_times(
         bracket = np.zeros(len(fails)), cohort.end[fails]
         times[fails] = find_root(excess, bracket, args=(fails,), tolerances={"xrtol": 1e-7}).x
     return times
+
+
+def draw_course(
+    spec: Specification,
+    batch: Histories,
+    at_risk: Mapping[str, Spells],
+    values: Values,
+    b: np.ndarray,
+    rng: np.random.Generator,
+) -> dict[str, Spells]:
+    """Some events' spells, one event after another, until an ending or the cohort's `end`."""
+    course, end = spec.course, batch.cohort.end
+    now, state, pieces = batch.entry, batch.state(batch.entry), []
+    to = np.array([course.moves[name][1] for name in at_risk])
+    for _ in range(MAX_EVENTS):
+        rows = {}
+        for name, own in at_risk.items():
+            since = np.maximum(own.start, now[own.subject])
+            own = replace(own, start=since, origin=None if own.origin is None else now[own.subject])
+            rows[name] = until(
+                own[(state[own.subject] == course.moves[name][0]) & (since <= own.stop)], end
+            )
+        times = [
+            draw_event_times(spec.events[name], batch.cohort, own, values, b, rng)
+            for name, own in rows.items()
+        ]
+        now, first = np.min(times, axis=0), np.argmin(times, axis=0)
+        ended = [until(own, now) for own in rows.values()]
+        pieces.append([
+            replace(own, happened=(first[own.subject] == k) & (own.stop == now[own.subject]))
+            for k, own in enumerate(ended)
+        ])  # fmt: skip
+        state = np.where(np.isfinite(now), to[first], -1)
+        if not np.isin(state, [course.moves[name][0] for name in at_risk]).any():
+            return dict(zip(at_risk, map(joined, zip(*pieces, strict=True)), strict=True))
+    raise FormulaError(f"At these values, a subject has over {MAX_EVENTS} events. Lower the hazard.")

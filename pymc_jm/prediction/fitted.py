@@ -1,17 +1,20 @@
 """What the model says about its own subjects: curves, residuals and replicated data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_jm.errors import DataError
 from pymc_jm.model.cohort import Cohort
+from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.specification import Specification
-from pymc_jm.prediction.curves import Exposure, Trajectory, Values, first_passage, incidence, steps
-from pymc_jm.prediction.dynamic import STEPS, exposures, time_grid, trajectories
-from pymc_jm.prediction.effects import prior_root
+from pymc_jm.prediction.curves import Exposure, Observations, first_passage
+from pymc_jm.prediction.dynamic import STEPS, forecast, time_grid, trajectories
+from pymc_jm.prediction.event_times import NewEffects
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches
 
@@ -41,8 +44,8 @@ def fitted_curves(predictor: Predictor, histories: Histories, times: np.ndarray)
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         value, stops = trajectories(spec, batch, times, "value"), np.tile(stop, (len(chosen), 1))
         parts = [
-            Exposure(event, batch.cohort, steps(batch.spells[name], stops - instant, stops), 2)
-            for name, event in spec.events.items()
+            Exposure(event, batch.cohort, batch.steps(event, stops - instant, stops), 2)
+            for event in spec.events.values()
         ]
         return lambda values, b: {
             "value": value(values, b),
@@ -57,66 +60,85 @@ def fitted_curves(predictor: Predictor, histories: Histories, times: np.ndarray)
     return predictor.dataset(arrays, subject=histories.ids.tolist(), **coords)
 
 
-def _new_effects(predictor: Predictor, values: Values, count: int) -> np.ndarray:
-    root = prior_root(values)
-    return predictor.rng.standard_normal((count, len(root))) @ root.T
-
-
-def _at_the_origin(batch: Histories) -> Histories:
+def _at_the_origin(batch: Histories, first: float) -> Histories:
     """With every time-varying covariate held at its first value, and a landmark before time 0."""
     cohort, count = batch.cohort, len(batch.ids)
     firsts = cohort.visits.frame.groupby(cohort.visits.subject).first().reindex(range(count))
     visits = cohort.subjects.with_frame(firsts.assign(**{cohort.time: -2.0}))
-    spells = {name: own[np.diff(own.subject, prepend=-1) != 0] for name, own in batch.spells.items()}
-    return Histories(Cohort(cohort.subjects, visits, cohort.time, np.full(count, -1.0)), spells)
+    spells = {name: own[own.is_first] for name, own in batch.spells.items()}
+    spells = {
+        n: own if own.origin is None else replace(own, origin=0 * own.origin + first)
+        for n, own in spells.items()
+    }
+    return Histories(
+        Cohort(cohort.subjects, visits, cohort.time, np.full(count, -1.0)), spells, batch.course
+    )
 
 
 def standardised_curves(
     predictor: Predictor, times: np.ndarray, scenario: Mapping[str, Any]
 ) -> xr.Dataset:
     spec = predictor.spec
-    first = min(event.baseline.first for event in spec.events.values())
+    first = 0.0 if spec.from_origin else Histories.fitted(spec).entry.min()
     grid = time_grid(spec, times, times.max())
     grid, wanted = np.r_[first, np.maximum(grid, first)], np.searchsorted(grid, times)
-    risk: np.ndarray = np.zeros((len(predictor.draws), len(spec.events), len(times)))
+    dims = {"risk": ("event", "time"), "survival": ("time",), "occupation": ("state", "time")}
+    totals: list[dict[str, Any]] = [{} for _ in predictor.draws]
     for batch, _ in in_batches(Histories.fitted(spec)):
-        start = _at_the_origin(batch)
-        exposure = exposures(spec, start.under(scenario, spec), np.tile(grid, (len(batch.ids), 1)))
-        for total, values in zip(risk, predictor.draws, strict=True):
-            b = _new_effects(predictor, values, len(batch.ids))
-            both = incidence(exposure(values, b))[0] + incidence(exposure(values, -b))[0]
-            total += both[..., wanted].sum(axis=1) / (2 * len(spec.ids))
-    risk = risk.reshape(predictor.posterior.sizes["chain"], -1, *risk.shape[1:])
-    arrays = {"risk": (("event", "time"), risk), "survival": (("time",), 1 - risk.sum(axis=2))}
-    return predictor.dataset(arrays, event=list(spec.events), time=times)
+        start, edges = (
+            _at_the_origin(batch, first).under(scenario, spec),
+            np.tile(grid, (len(batch.ids), 1)),
+        )
+        ahead, effects = forecast(spec, start, edges, batch.state(batch.entry)), NewEffects(spec, batch)
+        for total, values in zip(totals, predictor.draws, strict=True):
+            b = effects.at_origin(values, predictor.rng)
+            for curves in (ahead(values, sign * b)._asdict() for sign in (1, -1)):
+                for name in (name for name in dims if curves[name] is not None):
+                    total[name] = total.get(name, 0) + curves[name][..., wanted].sum(axis=-2) / (
+                        2 * len(spec.ids)
+                    )
+    shape = predictor.posterior.sizes["chain"], -1
+    arrays = {
+        n: (dims[n], np.reshape([t[n] for t in totals], (*shape, *a.shape)))
+        for n, a in totals[0].items()
+    }
+    states = {"state": spec.course.states} if spec.course.is_multistate else {}
+    return predictor.dataset(arrays, event=list(spec.events), time=times, **states)
 
 
-def _at_visits(spec: Specification, batch: Histories) -> dict[str, Trajectory]:
-    measured = {name: marker.measurements(batch.cohort) for name, marker in spec.markers.items()}
-    return {name: Trajectory(spec.markers[name], m.design, m.subject) for name, m in measured.items()}
+def _at_visits(marker: MarkerModel, batch: Histories) -> Observations:
+    return Observations(marker, batch.cohort, marker.measurements(batch.cohort).rows)
 
 
 def marker_residuals(predictor: Predictor) -> pd.DataFrame:
     spec = predictor.spec
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
-        curves = _at_visits(spec, batch)
+        parts = {name: _at_visits(marker, batch) for name, marker in spec.markers.items()}
         return lambda values, b: {
-            n: spec.markers[n].family.mean(c(values, b)) for n, c in curves.items()
+            name: np.transpose(part.moments(values, b)) for name, part in parts.items()
         }
 
-    tables, posterior_mean = {}, {str(name): float(v.mean()) for name, v in predictor.posterior.items()}
-    for name, fitted in predictor.averaged(Histories.fitted(spec), prepare).items():
-        marker = spec.markers[name]
-        sd = marker.family.sd(fitted, *marker.sigma(posterior_mean))
+    tables = {}
+    for name, moments in predictor.averaged(Histories.fitted(spec), prepare).items():
+        marker, fitted, sd = spec.markers[name], moments[:, 0], np.sqrt(moments[:, 1])
         columns = {spec.subject: spec.ids[marker.rows.subject], spec.cohort.time: marker.time}
         columns |= {"observed": marker.y, "fitted": fitted, "residual": marker.y - fitted}
         tables[name] = pd.DataFrame(columns | {"pearson": (marker.y - fitted) / sd})
     return pd.concat(tables, names=["marker", None]).droplevel(1).reset_index()
 
 
+def refuse_interval_censored(spec: Specification, task: str) -> None:
+    if spec.course.is_interval_censored:
+        raise DataError(
+            f"{task} needs event times, and interval censoring leaves them unknown. Compare such models "
+            "by `compute_log_likelihood(idata, part='event')`."
+        )
+
+
 def event_residuals(predictor: Predictor) -> pd.DataFrame:
     spec = predictor.spec
+    refuse_interval_censored(spec, "An event residual")
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         parts = {name: Exposure(e, batch.cohort, batch.spells[name]) for name, e in spec.events.items()}
@@ -145,27 +167,30 @@ def replicate_markers(predictor: Predictor) -> tuple[xr.Dataset, xr.Dataset]:
     for name, marker in spec.markers.items():
 
         def prepare(batch: Histories, chosen: np.ndarray, marker: Any = marker) -> Quantities:
-            curve = _at_visits(spec, batch)[marker.name]
-            family, rng = marker.family, predictor.rng
-            return lambda v, b: {"y": family.draw(rng, family.mean(curve(v, b)), *marker.sigma(v))}
+            part = _at_visits(marker, batch)
+            return lambda values, b: {"y": part.draw(values, b, predictor.rng)}
 
         draws = predictor.stacked(fitted, prepare, rows=len(marker.y), with_markers=False)["y"]
-        dtype = marker.family.distribution.rv_op.dtype.replace("floatX", "float64")
+        dtype = float if marker.family.allows(np.array(0.5)) else int
         replicated[name] = (f"{name}_visit",), draws.astype(dtype)
         observed[name] = f"{name}_visit", marker.y.astype(dtype)
     return predictor.dataset(replicated), xr.Dataset(observed)
 
 
 def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Replicated times from entry to the first event; and the observed times and statuses."""
+    """Replicated times from entry to an ending; and the observed times and statuses."""
     spec, fitted = predictor.spec, Histories.fitted(predictor.spec)
     length = spec.cohort.end - fitted.entry
     grid, batches = np.linspace(0, length.max(), STEPS + 1), []
     for batch, _ in in_batches(fitted):
         count, edges = len(batch.ids), batch.entry[:, None] + grid
-        exposure, drawn = exposures(spec, batch, edges), []
+        ahead, effects, drawn = (
+            forecast(spec, batch, edges, batch.state(batch.entry)),
+            NewEffects(spec, batch),
+            [],
+        )
         for values in predictor.draws:
-            total = exposure(values, _new_effects(predictor, values, count)).sum(axis=0)
+            total = ahead(values, effects.at_entry(values, predictor.rng)).exits
             drawn.append(
                 first_passage(edges, total, predictor.rng.exponential(size=count)) - edges[:, 0]
             )

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.cohort import Cohort, History, rows_of
+from pymc_jm.model.cohort import Cohort, History, keys, rows_of
+from pymc_jm.model.course import Course, entry_times, last_times
 from pymc_jm.model.design import evaluate
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells, end_of_follow_up, read_spells
+from pymc_jm.model.follow_up import Spells, joined, read_spells, read_status, without_covariates
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.reading import check_columns, linked_tables, subjects_of_long_table, timed_visits
 from pymc_jm.model.specification import Specification
@@ -25,11 +26,12 @@ class Histories:
 
     cohort: Cohort
     spells: dict[str, Spells]
+    course: Course
 
     @classmethod
     def fitted(cls, spec: Specification) -> Self:
         """The fitted subjects, with all their measurements and their outcomes."""
-        return cls(spec.cohort, {name: event.spells for name, event in spec.events.items()})
+        return cls(spec.cohort, {name: event.spells for name, event in spec.events.items()}, spec.course)
 
     @property
     def ids(self) -> pd.Index:
@@ -38,6 +40,9 @@ class Histories:
     @property
     def entry(self) -> np.ndarray:
         return entry_times(self.spells, len(self.ids))
+
+    def state(self, time: np.ndarray) -> np.ndarray:
+        return self.course.state_at(self.spells, np.arange(len(self.ids)), time)
 
     def take(self, chosen: np.ndarray, ids: pd.Index | None = None) -> Self:
         """Some subjects, by position; with new `ids` they may repeat."""
@@ -50,27 +55,62 @@ class Histories:
         spells = {}
         for name, own in self.spells.items():
             table, rows = taken(own.rows)
-            spells[name] = Spells(table, own.start[rows], own.stop[rows], own.happened[rows])
+            spells[name] = replace(own[rows], rows=table)
         cohort = self.cohort
         subjects, visits = taken(cohort.subjects)[0], taken(cohort.visits)[0]
-        return type(self)(Cohort(subjects, visits, cohort.time, cohort.end[chosen]), spells)
+        return replace(
+            self, cohort=Cohort(subjects, visits, cohort.time, cohort.end[chosen]), spells=spells
+        )
 
     def at(self, landmark: np.ndarray) -> Self:
-        """Known to be event-free at the landmark, with no later rows."""
-        visits = self.cohort.visits
+        """Known to have reached no ending by the landmark, with no later rows."""
+        visits, subjects = self.cohort.visits, self.cohort.subjects
         visits = visits[self.cohort.visit_times <= landmark[visits.subject]]
-        spells = {}
-        for name, own in self.spells.items():
-            own = own[own.start <= landmark[own.subject]]
-            self.cohort.subjects.refuse(
-                np.bincount(own.subject, minlength=len(landmark)) == 0,
+        spells = {name: own[own.start <= landmark[own.subject]] for name, own in self.spells.items()}
+        for needed in (
+            [spells] if self.course.is_multistate else [{name: own} for name, own in spells.items()]
+        ):
+            subjects.refuse(
+                np.isinf(entry_times(needed, len(landmark))),
                 "The landmark is before entry",
                 "Choose a later one, or leave those subjects out.",
             )
-            # The last spell runs to the landmark whatever its recorded end, which is an outcome.
-            stop = np.where(own.is_last, np.maximum(landmark[own.subject], own.start + 1e-12), own.stop)
-            spells[name] = Spells(own.rows, own.start, stop, np.zeros(len(stop), dtype=bool))
-        return type(self)(Cohort(self.cohort.subjects, visits, self.cohort.time, landmark), spells)
+        for name, own in spells.items():
+            limit = landmark[own.subject]
+            if not self.course.has_history(name):
+                # The last spell runs to the landmark whatever its recorded end, which is an outcome.
+                spells[name] = own.between(own.start, np.where(own.is_last, limit, own.stop))
+                continue
+            happened = own.happened & (own.stop <= limit) & (name not in self.course.terminal)
+            spells[name] = replace(own, stop=np.fmin(own.stop, limit), happened=happened)
+        known = replace(self, cohort=Cohort(subjects, visits, self.cohort.time, landmark), spells=spells)
+        return replace(known, spells={name: known._continued(name) for name in spells})
+
+    def _continued(self, name: str) -> Spells:
+        """With one more spell, from the last that is known to the landmark."""
+        own, landmark = self.spells[name], self.cohort.end
+        if self.course.is_multistate:
+            added = without_covariates(
+                self.cohort.subjects, last_times(self.spells, len(landmark)), landmark
+            )
+            return joined([own, added[self.state(landmark) == self.course.moves[name][0]]])
+        if name not in self.course.recurrent:
+            return own
+        last = own[own.is_last]
+        whole = joined([own, last.between(last.stop, landmark)])
+        return whole if own.origin is None else whole.restarting()
+
+    def steps(self, event: EventModel, start: np.ndarray, stop: np.ndarray) -> Spells:
+        """(subjects, steps) intervals, each with the covariates and clock of the spell in force."""
+        own, subjects = self.spells[event.name], self.cohort.subjects
+        subject, start, stop = np.repeat(subjects.subject, start.shape[1]), start.ravel(), stop.ravel()
+        if self.course.is_multistate:
+            return without_covariates(subjects[subject], start, stop)
+        problem = f"There is no interval at risk of {event.name!r}"
+        subjects.refuse(~np.isin(subjects.subject, own.subject), problem, "Leave those subjects out.")
+        latest = np.searchsorted(keys(own.subject, own.start), keys(subject, start), "right") - 1
+        steps = own[np.maximum(latest, np.searchsorted(own.subject, subject))].between(start, stop)
+        return steps if steps.origin is None else replace(steps, origin=np.minimum(steps.origin, start))
 
     def under(self, scenario: Mapping[str, Any], spec: Specification) -> Self:
         """With covariates set to the scenario's values from the landmark on."""
@@ -94,14 +134,9 @@ class Histories:
             order = np.lexsort((time, subject))
             values = pd.Series([*past.values.tolist(), *new.tolist()])
             histories[column] = History(subject[order], time[order], values.iloc[order])
-        return type(self)(replace(cohort, subjects=subjects, histories=histories), spells)
-
-
-def entry_times(spells: Mapping[str, Spells], subjects: int) -> np.ndarray:
-    entry = np.full(subjects, np.inf)
-    for own in spells.values():
-        np.minimum.at(entry, own.subject, own.start)
-    return entry
+        return replace(
+            self, cohort=replace(cohort, subjects=subjects, histories=histories), spells=spells
+        )
 
 
 def per_subject(value: Any, ids: pd.Index, what: str) -> np.ndarray:
@@ -130,13 +165,18 @@ class NewTables:
     def __init__(self, spec: Specification, visits: Any, subjects: Any, intervals: Any) -> None:
         self.spec = spec
         tables = {"visits": visits, "subjects": subjects}
+        if spec.course.is_multistate and not isinstance(intervals, Mapping):
+            raise DataError(
+                "Pass `intervals` as a dict, with each transition's rows at risk by its name."
+            )
+        for name in intervals if isinstance(intervals, Mapping) else ():
+            check_choice("event in `intervals`:", name, spec.events)
         for name, event in spec.events.items():
-            if event.options.data is not None:
-                tables[f"{name} data"] = (
-                    intervals.get(name) if isinstance(intervals, Mapping) else intervals
-                )
-                if tables[f"{name} data"] is None:
-                    raise DataError(f"{name!r} was fitted to intervals, so pass theirs as `intervals=`.")
+            own = intervals.get(name) if isinstance(intervals, Mapping) else intervals
+            if event.options.data is not None and own is not None and len(own):
+                tables[f"{name} data"] = own
+            elif event.options.data is not None and not spec.course.is_multistate:
+                raise DataError(f"{name!r} was fitted to intervals, so pass theirs as `intervals=`.")
         given = {name: table for name, table in tables.items() if table is not None}
         if visits is not None and len(visits) == 0:
             del given["visits"]
@@ -154,8 +194,10 @@ class NewTables:
         return table
 
     def _rows(self, event: EventModel, columns: list[str]) -> Table:
-        if (table := self.raw.get(f"{event.name} data")) is None:
+        if event.options.data is None:
             return self._by_subject(columns)
+        if (table := self.raw.get(f"{event.name} data")) is None:  # nobody is at risk of this transition
+            return replace(event.spells.rows[np.arange(0)], ids=self.ids)
         check_columns(event.formula.text, columns, [], [table])
         return table.cleaned(columns)
 
@@ -177,7 +219,7 @@ class NewTables:
                     f"Nobody has event {name!r}, and {column!r} has labels other than {known}",
                     "Use the labels of the fit.",
                 )
-        return spells, end_of_follow_up(spells, self._by_subject([]))
+        return spells, self.spec.course.end_of_follow_up(spells, self._by_subject([]))
 
     def _visits(self, landmark: np.ndarray) -> Table:
         fitted, time = self.spec.cohort.visits.frame, self.spec.cohort.time
@@ -192,23 +234,32 @@ class NewTables:
 
     def until(self, landmark: np.ndarray) -> Histories:
         """Every subject's rows up to its landmark. The outcome columns need not exist."""
-        spec, spells = self.spec, {}
-        for name, event in spec.events.items():
-            formula, is_intervals = event.formula, event.options.data is not None
-            times = [formula.start or "0", *[formula.stop] * is_intervals]
-            covariates = [
-                c for c in formula.predictors if c not in event.cohort_columns and c != spec.cohort.time
-            ]
-            rows = self._rows(event, [*column_names(" + ".join(times)), *covariates])
-            start = rows.numbers(evaluate(times[0], rows.frame), times[0])
-            stop = evaluate(times[1], rows.frame).to_numpy(float) if is_intervals else start
-            own = Spells(rows, start, stop, np.zeros(len(start), dtype=bool))
-            own = own[np.lexsort((start, rows.subject))]
-            spells[name] = own = own[own.start <= landmark[own.subject]]
-            own.rows.require(covariates)
-            is_wrong = ~own.is_last & ~((own.start <= own.stop) & (own.stop <= np.roll(own.start, -1)))
-            own.rows.refuse(
-                is_wrong, f"The intervals of {name!r} overlap or lack an end", "Correct them."
-            )
-        subjects = self._by_subject(list(spec.cohort.subjects.frame))
-        return Histories(Cohort(subjects, self._visits(landmark), spec.cohort.time, landmark), spells)
+        spec, subjects = self.spec, self._by_subject(list(self.spec.cohort.subjects.frame))
+        spells = {name: self._known_spells(event, landmark) for name, event in spec.events.items()}
+        spec.course.check_paths(spells, subjects)
+        return Histories(
+            Cohort(subjects, self._visits(landmark), spec.cohort.time, landmark), spells, spec.course
+        )
+
+    def _known_spells(self, event: EventModel, landmark: np.ndarray) -> Spells:
+        name, formula, course = event.name, event.formula, self.spec.course
+        times = [formula.start or "0", *[formula.stop] * (event.options.data is not None)]
+        status = column_names(formula.status) if name not in course.terminal else []
+        covariates = [
+            c for c in formula.predictors if c not in (*event.cohort_columns, self.spec.cohort.time)
+        ]
+        rows = self._rows(event, [*column_names(" + ".join(times)), *status, *covariates])
+        start = rows.numbers(evaluate(times[0], rows.frame), times[0])
+        stop = evaluate(times[1], rows.frame).to_numpy(float) if len(times) > 1 else start
+        own = Spells(rows, start, stop, np.zeros(len(start), dtype=bool))[
+            np.lexsort((start, rows.subject))
+        ]
+        own = own[own.start <= landmark[own.subject]]
+        own.rows.require(covariates)
+        is_wrong = (own.start > own.stop) | ~own.is_last & ~(own.stop <= np.roll(own.start, -1))
+        own.rows.refuse(is_wrong, f"The intervals of {name!r} overlap or lack an end", "Correct them.")
+        if status and (is_over := own.stop <= landmark[own.subject]).any():
+            own.rows[is_over].require(status)
+            own.happened[is_over] = read_status(name, formula.status, own.rows[is_over])
+        own = replace(own, stop=np.fmin(own.stop, landmark[own.subject]))
+        return own.restarting() if event.spells.origin is not None else own

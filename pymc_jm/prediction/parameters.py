@@ -14,6 +14,8 @@ from pymc_jm.model.specification import Specification
 
 type Values = dict[str, np.ndarray]
 
+POSITIVE = "_sigma", "_sd", "_shape", "_scale", "_rate", "_nu", "_precision", "_zero", "_gaps"
+
 
 def posterior_draw(
     posterior: xr.Dataset, draw: tuple[int, int] | None, rng: np.random.Generator
@@ -39,7 +41,7 @@ def checked_values(spec: Specification, model: pm.Model, given: Mapping[str, Any
             array = np.broadcast_to(np.asarray_chkfinite(value, float), [len(dim) for dim in labels])
         except (ValueError, TypeError, KeyError, IndexError):
             raise FormulaError(f"{name!r} must be {wanted}, not {given[name]!r}.") from None
-        if name.endswith(("_sigma", "_sd", "_shape", "_scale", "_rate")) and (array < 0).any():
+        if name.endswith(POSITIVE) and (array < 0).any():
             raise FormulaError(f"{name!r} cannot be negative.")
         return array
 

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.cohort import Cohort, keys, ranges
-from pymc_jm.model.follow_up import Spells
+from pymc_jm.model.course import last_times
+from pymc_jm.model.events import EventModel
+from pymc_jm.model.follow_up import Spells, without_covariates
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.syntax import column_names
 from pymc_jm.model.tables import Table
-from pymc_jm.prediction.curves import Trajectory
-from pymc_jm.prediction.event_times import draw_censoring, draw_event_times, until
+from pymc_jm.prediction.curves import Observations
+from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_course
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.inversion import as_columns, labels_for
 from pymc_jm.prediction.parameters import Values
@@ -56,22 +59,62 @@ def simulate(
         censoring = entry[chosen] + follow_up
 
     resampled = everyone.take(chosen, ids)
+    b = NewEffects(spec, resampled).at_entry(values, rng)
+    spells, end = _draw_spells(spec, resampled, censoring, values, b, rng)
     cohort = replace(resampled.cohort, end=censoring)
-    sd = values["random_sd"]
-    b = sd * rng.multivariate_normal(np.zeros(len(sd)), values["random_corr"], len(ids))
-    at_risk, times = {}, []
-    for name, event in spec.events.items():
-        own = resampled.spells[name]
-        goes_on = own.stop == resampled.cohort.end[own.subject]
-        at_risk[name] = until(replace(own, stop=np.where(goes_on, np.inf, own.stop)), censoring)
-        times.append(draw_event_times(event, cohort, at_risk[name], values, b, rng))
-    cause, end = np.argmin([censoring, *times], axis=0) - 1, np.min([censoring, *times], axis=0)
-
-    subjects, intervals = _outcome_tables(spec, cohort, at_risk, cause, end)
-    schedule = _schedule(spec, cohort, chosen, entry[chosen], end, visit_times)
+    is_inspected = spec.course.is_interval_censored
+    schedule = _schedule(
+        spec, cohort, chosen, entry[chosen], censoring if is_inspected else end, visit_times
+    )
+    if is_inspected:
+        ((name, own),) = spells.items()
+        spells[name] = _between_visits(own, schedule, cohort)
+        end = spells[name].stop
+    subjects, intervals = _outcome_tables(spec, cohort, spells)
     visits = _visit_table(spec, replace(cohort, end=end), schedule, values, b, rng)
     effects = pd.DataFrame(b, index=ids.rename(spec.subject), columns=spec.effect_labels)
     return Simulation(visits, subjects, intervals, effects)
+
+
+def _draw_spells(
+    spec: Specification,
+    fitted: Histories,
+    end: np.ndarray,
+    values: Values,
+    b: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[dict[str, Spells], np.ndarray]:
+    """Each event's spells, and the ends of follow-up, for subjects who are censored at `end`."""
+    course, at_risk = spec.course, {}
+    spells: dict[str, Spells] = {}
+    for name, own in fitted.spells.items():
+        if course.is_multistate:
+            at_risk[name] = without_covariates(fitted.cohort.subjects, fitted.entry, end)
+        elif name in course.recurrent:  # the fitted gaps followed the fitted events, so they close
+            at_risk[name] = own.between(own.start, np.where(own.is_last, np.inf, np.roll(own.start, -1)))
+        else:
+            goes_on = own.stop == fitted.cohort.end[own.subject]
+            at_risk[name] = own.between(own.start, np.where(goes_on, np.inf, own.stop))
+    # Given the effects, recurrences change no other hazard, so each is drawn after the rest.
+    together = [name for name in at_risk if name not in course.recurrent]
+    for names in filter(None, [together, *([name] for name in course.recurrent)]):
+        batch = replace(fitted, cohort=replace(fitted.cohort, end=end))
+        spells |= draw_course(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
+        terminal = {name: own[own.happened] for name, own in spells.items() if name in course.terminal}
+        end = np.where(np.isfinite(ended := last_times(terminal, len(end))), ended, end)
+    return {name: spells[name] for name in at_risk}, end
+
+
+def _between_visits(spells: Spells, schedule: Table, cohort: Cohort) -> Spells:
+    """Each event as it is seen at the visits, or at a last one when the subject would be censored."""
+    visits = keys(
+        schedule.subject,
+        np.minimum(schedule.frame[cohort.time].to_numpy(), cohort.end[schedule.subject]),
+    )
+    seen = np.unique(np.r_[visits, keys(spells.subject, spells.start), keys(spells.subject, cohort.end)])
+    after = np.searchsorted(seen, keys(spells.subject, spells.stop))
+    earliest, stop = (np.where(spells.happened, seen.imag[k], spells.stop) for k in (after - 1, after))
+    return replace(spells, earliest=earliest, stop=stop)
 
 
 def _check_design(
@@ -92,15 +135,23 @@ def _check_design(
 
 
 def _outcome_tables(
-    spec: Specification, cohort: Cohort, at_risk: dict[str, Spells], cause: np.ndarray, end: np.ndarray
+    spec: Specification, cohort: Cohort, drawn: dict[str, Spells]
 ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     ids = cohort.subjects.ids
     subjects = pd.concat([pd.DataFrame({spec.subject: ids}), cohort.subjects.frame], axis=1)
     intervals = {}
-    for k, (name, event) in enumerate(spec.events.items()):
-        spells, formula, examples = until(at_risk[name], end), event.formula, event.spells.rows.frame
-        outcome = np.where(spells.stop == end[spells.subject], cause[spells.subject], -1)
-        columns = as_columns(formula.stop, spells.stop, examples) | _status(spec, k, outcome)
+    for name, event in spec.events.items():
+        spells, formula, examples = drawn[name], event.formula, event.spells.rows.frame
+        columns = as_columns(formula.stop, spells.stop, examples)
+        if formula.earliest and spells.earliest is not None:
+            columns = {
+                column: np.where(spells.happened, times, np.nan) for column, times in columns.items()
+            }
+            columns |= as_columns(formula.earliest, spells.earliest, examples)
+        else:
+            columns |= _status(spec, event, drawn)
+        if formula.start and spec.course.has_history(name):
+            columns |= as_columns(formula.start, spells.start, examples)
         if event.options.data is None:
             table = spells.rows.frame[formula.outcome].assign(**columns).set_axis(spells.subject)
             subjects[list(table)] = table
@@ -110,14 +161,21 @@ def _outcome_tables(
     return subjects, intervals
 
 
-def _status(spec: Specification, position: int, outcome: np.ndarray) -> dict[str, pd.Series]:
-    """An event's status columns, in the user's codes. Outcomes are event positions, or -1."""
-    events = list(spec.events.values())
-    names = column_names(events[position].formula.status)
-    sharing = {k: e for k, e in enumerate(events) if column_names(e.formula.status) == names}
-    examples = pd.concat([e.spells.rows.frame[names] for e in sharing.values()], ignore_index=True)
-    conditions = {k: e.formula.status for k, e in sharing.items()}
-    return dict(labels_for(conditions, outcome, examples).items())
+def _status(spec: Specification, event: EventModel, drawn: dict[str, Spells]) -> dict[str, Any]:
+    """An event's status columns, in the user's codes, which other events of its table may share."""
+    names, own = column_names(event.formula.status), drawn[event.name]
+    sharing = [
+        other
+        for other in spec.events.values()
+        if other.options.data is event.options.data and column_names(other.formula.status) == names
+    ]
+    outcome = np.full(len(own.stop), -1)
+    for k, spells in enumerate(drawn[other.name] for other in sharing):
+        outcome[
+            np.isin(keys(own.subject, own.stop), keys(spells.subject, spells.stop)[spells.happened])
+        ] = k
+    conditions = dict(enumerate(other.formula.status for other in sharing))
+    return dict(labels_for(conditions, outcome, event.spells.rows.frame[names]).items())
 
 
 def _schedule(
@@ -187,25 +245,19 @@ def _visit_table(
     table[cohort.time] = np.minimum(time[kept], cohort.end[rows.subject])
     table.insert(0, spec.subject, rows.ids[rows.subject])
     for marker, measured in zip(spec.markers.values(), flags.T, strict=True):
-        frame = cohort.with_subject_columns(rows.with_frame(table)[measured]).frame
-        for column, drawn in _measure(marker, frame, rows.subject[measured], values, b, rng).items():
+        own = cohort.with_subject_columns(rows.with_frame(table)[measured])
+        for column, drawn in _as_recorded(
+            marker, Observations(marker, cohort, own).draw(values, b, rng)
+        ).items():
             table[column] = pd.Series(drawn).set_axis(table.index[measured])
     return table
 
 
-def _measure(
-    marker: MarkerModel,
-    frame: pd.DataFrame,
-    subject: np.ndarray,
-    values: Values,
-    b: np.ndarray,
-    rng: np.random.Generator,
-) -> dict:
-    mean = marker.family.mean(Trajectory(marker, marker.rows_design(frame), subject)(values, b))
-    y = marker.family.draw(rng, mean, *marker.sigma(values))
-    response, examples = marker.formula.response, marker.rows.frame
-    if marker.response_levels:
-        return {marker.response_columns[0]: pd.Categorical.from_codes(y, marker.response_levels)}
-    if marker.family_name == "bernoulli":
+def _as_recorded(marker: MarkerModel, y: np.ndarray) -> dict:
+    response, examples, levels = marker.formula.response, marker.rows.frame, marker.response_levels
+    if levels and examples[marker.response_columns[0]].dtype == "category":
+        is_ordered = marker.family.name == "ordinal"
+        return {marker.response_columns[0]: pd.Categorical.from_codes(y, levels, is_ordered)}
+    if marker.family.name == "bernoulli":
         return dict(labels_for({1: response}, y, examples).items())
-    return as_columns(response, y, examples, marker.response_state)
+    return as_columns(response, np.array(levels)[y] if levels else y, examples, marker.response_state)

@@ -1,4 +1,4 @@
-"""Figures, as ArviZ `PlotCollection`s on Matplotlib. Both are slow to import, so that waits for a plot."""
+"""Figures, as ArviZ `PlotCollection`s on Matplotlib. Both are imported late, as that is slow."""
 
 from __future__ import annotations
 

@@ -25,14 +25,18 @@ def _reported(
         for k, term in enumerate(draws[draws.dims[2]].to_numpy()):
             yield submodel, label.format(term), draws[..., k], is_ratio
 
-    for name in spec.markers:
-        yield from rows(name, f"{name}_beta")
-        yield from rows(name, f"{name}_sigma", "sigma")
+    for name, marker in spec.markers.items():
+        for predictor in marker.predictors:
+            yield from rows(predictor.name, f"{predictor.name}_beta")
+            yield from rows(predictor.name, f"{predictor.name}_cluster_sd", "cluster sd({})")
+        for parameter in marker.parameters:
+            yield from rows(name, f"{name}_{parameter}", f"{parameter}[{{}}]")
     for name in spec.events:
         for suffix in "gamma", "alpha":
             yield from rows(name, f"{name}_{suffix}", is_ratio=True)
         for suffix in "shape", "scale", "rate":
             yield from rows(name, f"{name}_{suffix}", f"{suffix}[{{}}]")
+        yield from rows(name, f"{name}_cluster_sd", "cluster sd({})")
     yield from rows("random effects", "random_sd", "sd({})")
     for i, j in zip(*spec.correlated_pairs, strict=True):
         label = f"corr({spec.effect_labels[j]}, {spec.effect_labels[i]})"

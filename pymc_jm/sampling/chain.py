@@ -13,6 +13,7 @@ from pymc_jm.sampling import startup
 from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, SubjectMove
 
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
+SHORT_TUNE = 150  # draws; a shorter warm-up refits the carry once, not twice
 MAX_SWEEPS = 8
 MAX_PERIOD = 3  # sweeps from one move of the subjects to the next
 MAX_SURPRISES = 50  # in one move
@@ -122,7 +123,8 @@ class Chain:
             correlation = worst_autocorrelation(self._window)
             sweeps_per_effective_draw = (1 + correlation) / (1 - correlation)
             self.sweeps = int(np.clip(round(sweeps_per_effective_draw / 2.5), 1, MAX_SWEEPS))
-        if self.target.effects and self._count in (self.tune // 8, self.tune * 2 // 5):
+        refits = (self.tune // 8, self.tune * 2 // 5) if self.tune >= SHORT_TUNE else (self.tune // 3,)
+        if self.target.effects and self._count in refits:
             anchor = np.mean(self._window[len(self._window) // 4 :], axis=0)
             state, self._window = self._refit(anchor, state, point), []
             self._choose_period()

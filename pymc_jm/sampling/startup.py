@@ -11,6 +11,7 @@ from pymc_jm.density.target import State, Target
 from pymc_jm.sampling.moves import MissedDependence, SubjectMove
 
 MAX_ROUNDS = 40
+STEPS_PER_ANCHOR = 4  # a step costs less than a new anchor
 
 
 def _anchored(target: Target, state: State, rng: np.random.Generator) -> State:
@@ -35,10 +36,13 @@ def climb(target: Target, state: State, rng: np.random.Generator) -> State:
     """Newton steps in the carried coordinates, until one is no longer than the posterior is wide."""
     near = len(state.x) + 4
     for _ in range(MAX_ROUNDS):
-        state, _, distance = newton_step(target, _anchored(target, state, rng))
-        if distance < near:
+        state = _anchored(target, state, rng)
+        for taken in range(STEPS_PER_ANCHOR):
+            state, _, distance = newton_step(target, state)
+            if distance < near:
+                break
+        if distance < near and not taken:
             break
-        state = newton_step(target, state)[0]  # a second step costs far less than a new anchor
     return state
 
 

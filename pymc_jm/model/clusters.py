@@ -1,0 +1,67 @@
+"""Centres or studies: a grouping above the subject, whose effects are population parameters."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.model.cohort import Cohort
+from pymc_jm.model.columns import Column
+from pymc_jm.model.design import Design
+from pymc_jm.model.kernels import BY_CLUSTER
+from pymc_jm.model.syntax import RandomTerm
+from pymc_jm.model.tables import Table, as_labels
+
+MAX_CLUSTERS = 500
+
+
+class Clusters:
+    """The levels of the one column that groups subjects, if there is one."""
+
+    def __init__(self, terms: Iterable[RandomTerm], cohort: Cohort) -> None:
+        self.columns, self.labels = sorted({term.group for term in terms}), pd.Index([])
+        if len(self.columns) > 1:
+            raise FormulaError(f"Only one grouping above the subject is supported, not {self.columns}.")
+        for column in self.columns:
+            if column not in cohort.subjects.frame:
+                raise DataError(f"Column {column!r} groups subjects, so it needs one value for each.")
+            self.labels = pd.Index(sorted(as_labels(cohort.subjects.frame, self.columns).unique()))
+            if not 2 <= len(self.labels) <= MAX_CLUSTERS:
+                raise DataError(
+                    f"Column {column!r} has {len(self.labels)} groups; 2 to {MAX_CLUSTERS} work."
+                )
+
+    def owners(self, cohort: Cohort, subject: np.ndarray) -> np.ndarray:
+        """A row of subjects, and then one of their clusters if there are any."""
+        if not self.columns:
+            return subject[None]
+        found = self.labels.get_indexer(as_labels(cohort.subjects.frame, self.columns))
+        cohort.subjects.refuse(
+            found < 0, f"Column {self.columns[0]!r} has a group that was not fitted", "Refit with it."
+        )
+        return np.array([subject, found[subject]])
+
+
+class ClusterEffects:
+    """One submodel's independent normal effects for each cluster, as a (term, cluster) parameter."""
+
+    def __init__(self, terms: Sequence[RandomTerm], rows: Table, clusters: Clusters) -> None:
+        self.designs, self._count = [Design(term.terms, rows) for term in terms], len(clusters.labels)
+        for term, design in zip(terms, self.designs, strict=True):
+            if term.correlated and len(design.labels) > 1:
+                raise FormulaError(
+                    f"The effects of a {term.group!r} are independent, so write `({term.terms} || "
+                    f"{term.group})`."
+                )
+        self.labels = [label for design in self.designs for label in design.labels]
+        self.matrix = np.hstack([np.zeros((len(rows.subject), 0)), *(d.matrix for d in self.designs)])
+        self.size = len(self.labels) * self._count
+
+    def columns(self, design: Iterable[np.ndarray], first: int, factor: int) -> Iterator[Column]:
+        for j, values in enumerate(design):
+            yield Column(values, factor, first + j * self._count, BY_CLUSTER)
+
+    def information(self, cluster: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Roughly each effect's, if the rows have these clusters and precisions."""
+        return np.array([np.bincount(cluster, weights * x**2, self._count) for x in self.matrix.T])

@@ -3,11 +3,15 @@
 import runpy
 from pathlib import Path
 
+import arviz as az
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
+from scipy.integrate import quad
 
 import pymc_jm as jm
+from pymc_jm.density.graphs import point_function
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
@@ -16,8 +20,29 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_example(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    idata = runpy.run_path(str(script), run_name="__main__")["idata"]
-    assert jm.report(idata).ok
+    names = runpy.run_path(str(script), run_name="__main__")
+    assert jm.report(names["idata"]).ok
+    for name, truth in names.get("TRUTH", {}).items():
+        found = az.summary(names["idata"], var_names=name, round_to="none")
+        assert (np.abs(found["mean"] - truth) < 4 * found["sd"]).all()
+
+
+def test_tumour_growth_hazard_against_adaptive_quadrature():
+    example = runpy.run_path(str(EXAMPLES / "tumour_growth.py"))
+    visits, subjects = example["simulate"](12)
+    model = example["build_model"](visits, subjects)
+    b = np.random.default_rng(0).normal([4, 0.7, -1.2], 0.4, (12, 3))
+    point = model.initial_point() | {"b": b, "alpha": np.array(0.8)}
+
+    def hazard(t, size, shrinking, growth):
+        return np.exp(-1) * (size * (np.exp(-shrinking * t) + np.exp(growth * t) - 1) / np.exp(4)) ** 0.8
+
+    expected = [
+        died * np.log(hazard(end, *own)) - quad(hazard, 0, end, tuple(own))[0]
+        for (end, died), own in zip(subjects.to_numpy(), np.exp(b), strict=True)
+    ]
+    (terms,) = point_function(model, model.logp([model["survival"]], sum=False))(point)
+    np.testing.assert_allclose(terms, expected, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ BETTER_NON_CENTRED = {"prothro", "boundary", "small"}  # for nutpie; the rest ar
 class Workload:
     plain: Callable[[], pm.Model]  # its random effects are named "b"
     summarise: Callable[[xr.DataTree], pd.DataFrame]
-    built: Callable[..., jm.JointModel]  # the same formulas, with the default priors
+    built: Callable[..., jm.JointModel] | None = None  # the same formulas, with the default priors
 
 
 BILIRUBIN = "log(serBilir) ~ year * female + (year | id)"
@@ -120,6 +120,12 @@ def bundled_workloads() -> dict[str, Workload]:
         name: Workload(partial(example["build_model"], *pair), summarise, partial(built_example, *pair))
         for name, pair in tables.items()
     }
+
+
+def tumour_growth() -> Workload:
+    example = runpy.run_path(str(EXAMPLES / "tumour_growth.py"))
+    summarise = partial(az.summary, var_names=list(example["TRUTH"]), round_to="none")
+    return Workload(partial(example["build_model"], *example["simulate"](300)), summarise)
 
 
 def reference_workloads() -> dict[str, Workload]:

@@ -36,13 +36,13 @@ def climb(target: Target, state: State, rng: np.random.Generator) -> State:
     """Newton steps in the carried coordinates, until one is no longer than the posterior is wide."""
     near = len(state.x) + 4
     for _ in range(MAX_ROUNDS):
-        state = _anchored(target, state, rng)
-        for taken in range(STEPS_PER_ANCHOR):
+        state, _, distance = newton_step(target, _anchored(target, state, rng))
+        if distance < near:
+            break
+        for _ in range(STEPS_PER_ANCHOR - 1):
             state, _, distance = newton_step(target, state)
             if distance < near:
                 break
-        if distance < near and not taken:
-            break
     return state
 
 

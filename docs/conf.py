@@ -1,0 +1,10 @@
+project = "pymc_jm"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+default_role = "code"
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+napoleon_use_ivar = True
+myst_heading_anchors = 2
+html_show_copyright = False
+html_theme_options = {"page_width": "1150px"}

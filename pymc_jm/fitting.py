@@ -1,5 +1,6 @@
 """`pm.sample` with the defaults, resuming and checks that `JointModel.fit` adds."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,11 +18,12 @@ from threadpoolctl import threadpool_limits
 from pymc_jm.errors import ConvergenceWarning, ResultError
 from pymc_jm.extension import Compiled, subject_variables
 from pymc_jm.memory import refuse_beyond_memory
-from pymc_jm.reports.convergence import as_rows, chain_findings, diagnostics
+from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics
 from pymc_jm.sampling.methods import MetropolisStep, steps
 from pymc_jm.traces import Callback, Checkpoint, ReusableTrace, stop_after_interrupt
 
-RETUNE = 150
+DRAWS, MAX_DRAWS, RETUNE = 1000, 8000, 150
+MAX_DERIVED = 100  # elements of a deterministic that is checked
 MAX_STORED_EFFECTS = 40_000_000  # values; PyMC holds them twice, in 640 MB
 GROUPS = "posterior", "sample_stats"
 
@@ -155,12 +157,41 @@ class Fitter:
                 )
         return _joined([run.isel(draw=slice(draws)) for run in saved().values()], "chain")
 
-    def warn_unconverged(self, idata: xr.DataTree) -> None:
-        names = [rv.name for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
-        posterior = idata["posterior"].to_dataset()
-        rows = as_rows(posterior[[name for name in names if name in posterior] or list(posterior)])
-        if findings := " ".join(map(str, chain_findings(rows, diagnostics(rows)))):
+    def checked(self, idata: xr.DataTree, options: dict[str, Any], may_extend: bool) -> xr.DataTree:
+        """Double the chains while that can bring them to convergence, and warn if it has not."""
+        may_extend &= not options.keys() & {"step", "nuts_sampler", "trace"}
+        later = {name: x for name, x in options.items() if name not in ("initvals", "var_names", "tune")}
+        expected = options.get("chains", 4), DRAWS
+        while True:
+            table = diagnostics(rows := self._population(idata))
+            findings = " ".join(map(str, chain_findings(rows, table)))
+            chains, draws = rows.shape[:2]
+            reachable = table[["ess_bulk", "ess_tail"]].min(axis=None) * MAX_DRAWS / draws
+            can_help = chains > 1 and 2 * draws <= MAX_DRAWS and reachable > MIN_ESS / 4
+            was_interrupted = chains < expected[0] or draws < expected[1]
+            if not (findings and may_extend and can_help) or was_interrupted:
+                break
+            if not options.get("quiet"):
+                logging.getLogger("pymc").info(f"Not converged after {draws} draws, so going on.")
+            if "b" not in (options.get("var_names") or self._default_names(2 * chains * draws)):
+                idata["posterior"] = idata["posterior"].to_dataset().drop_vars("b", errors="ignore")
+            idata, expected = self.fit(draws, idata, later), (chains, 2 * draws)
+        if findings:
             warnings.warn(f"The fit has not converged. {findings}", ConvergenceWarning, stacklevel=3)
+        return idata
+
+    def _population(self, idata: xr.DataTree) -> xr.DataArray:
+        """The free parameters, and what is derived from them unless that is large."""
+        posterior = idata["posterior"].to_dataset()
+        derived = [
+            v
+            for v in self.model.deterministics
+            if v.name in posterior and posterior[v.name][0, 0].size <= MAX_DERIVED
+        ]
+        free = [rv for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
+        return as_rows(
+            posterior[[v.name for v in free + derived if v.name in posterior] or list(posterior)]
+        )
 
     def _resuming(self, idata: xr.DataTree, options: dict[str, Any]) -> dict[str, Any]:
         posterior = idata["posterior"].to_dataset()

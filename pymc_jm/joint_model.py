@@ -16,7 +16,7 @@ from pymc_jm.cross_validation import cross_validate
 from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ModelError, ResultError
 from pymc_jm.extension import Compiled, refuse_extended, subject_variables
-from pymc_jm.fitting import Fitter
+from pymc_jm.fitting import DRAWS, Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
 from pymc_jm.model.description import KEY, check_result, describe, in_words, stamp
@@ -92,7 +92,7 @@ class JointModel(Predictions):
             after_follow_up=after_follow_up,
             effects_at=effects_at,
         )
-        self._priors = Priors(priors or {})
+        self._priors = Priors({} if priors is None else priors)
         self.pymc = build_model(self._spec, self._priors)
         self._description = describe(self._spec, self._priors)
         stamp(self.pymc, self._description)
@@ -114,7 +114,7 @@ class JointModel(Predictions):
 
     def fit(
         self,
-        draws: int = 1000,
+        draws: int | None = None,
         *,
         resume: xr.DataTree | None = None,
         checkpoint: str | PathLike | None = None,
@@ -129,6 +129,8 @@ class JointModel(Predictions):
 
         Parameters
         ----------
+        draws
+            Per chain. By default 1,000, and with the default steps, up to 8,000 if the chains need it.
         resume
             An earlier result. Its chains go on after a short discarded re-tune, and the result
             holds the old draws and the new.
@@ -142,14 +144,14 @@ class JointModel(Predictions):
         if resume is not None:
             check(resume)
         if checkpoint is None:
-            idata = fitter.fit(draws, resume, options)
+            idata = fitter.fit(DRAWS if draws is None else draws, resume, options)
         elif resume is None:
             folder = Checkpoint(checkpoint, checkpoint_seconds)
-            idata = fitter.fit_with_checkpoints(draws, folder, check, options)
+            idata = fitter.fit_with_checkpoints(draws or DRAWS, folder, check, options)
         else:
             raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
         if compute_convergence_checks:
-            fitter.warn_unconverged(idata)
+            idata = fitter.checked(idata, options, may_extend=draws is None and checkpoint is None)
         idata["posterior"].attrs[KEY] = self._description
         return idata
 

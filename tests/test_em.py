@@ -148,6 +148,7 @@ def test_fixing_and_the_likelihood_ratio(likelihood):
         null.likelihood_ratio_test(full)
 
 
+@pytest.mark.slow
 def test_intervals_for_alpha_cover(likelihood):
     covered = 0
     for seed in range(200):

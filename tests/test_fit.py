@@ -73,6 +73,14 @@ def test_short_run_says_what_to_do(model):
         model.fit(20, **QUICK)
 
 
+def test_default_run_goes_on_until_it_converges(model, monkeypatch):
+    monkeypatch.setattr("pymc_jm.reports.convergence.MIN_ESS", 2500)
+    with warnings.catch_warnings(action="error", category=jm.ConvergenceWarning):
+        longer = model.fit(chains=2, **QUICK)
+    assert longer.posterior.sizes["draw"] in (2000, 4000, 8000)
+    assert model.summary(longer)["ess_tail"].min() >= 2500
+
+
 @pytest.mark.parametrize("store", ["netcdf", "zarr"])
 def test_resume_from_a_reloaded_result(model, idata, tmp_path, store):
     getattr(idata, f"to_{store}")(tmp_path / "fit")
@@ -100,11 +108,11 @@ from support import joint, trial
 def kill(trace, draw):
     if not draw.tuning:
         print(trace.get_values("y_sigma")[draw.draw_idx], flush=True)
-    if (draw.chain, draw.draw_idx) == (1, 320):
+    if (draw.chain, draw.draw_idx) == (1, 302):
         os.kill(os.getpid(), signal.SIGKILL)
 
 options = {"chains": 3, "cores": 1, "random_seed": 1, "quiet": True, "callback": kill}
-joint(*trial(60)).fit(30, checkpoint=sys.argv[1], checkpoint_seconds=0, **options)
+joint(*trial(60)).fit(5, checkpoint=sys.argv[1], checkpoint_seconds=0, **options)
 """
 
 
@@ -114,7 +122,7 @@ def test_checkpoint_survives_a_kill(model, idata, tmp_path):
     assert killed.returncode == -signal.SIGKILL
     finished = model.fit(1000, chains=3, checkpoint=tmp_path, compute_convergence_checks=False, **QUICK)
     draws = finished.posterior["y_sigma"].to_numpy()
-    assert [*draws[0, :30], *draws[1, :21]] == list(map(float, killed.stdout.split()))
+    assert [*draws[0, :5], *draws[1, :3]] == list(map(float, killed.stdout.split()))
     assert draws.shape[:2] == finished.sample_stats["b_acceptance"].shape == (3, 1000)
     assert not np.isin(draws[2], draws[:2]).any()
     assert_agree(*(az.summary(fit, var_names="y_beta", round_to="none") for fit in (finished, idata)))

@@ -145,7 +145,12 @@ def frozen_step(case):
     return step
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = COMPILED - {"joint", "effects", "v-gibbs-log", "alpha-gradient-log"}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.slow] * (c in SLOW)) for c in CASES]
+)
 def test_invariant_only_with_every_term(case, monkeypatch):
     step = frozen_step(case)
     size = (3000, 6) if case in COMPILED else (1000, 3)

@@ -100,7 +100,11 @@ def assert_mean(draws, exact):
 
 
 @pytest.mark.parametrize(
-    ("who", "measured", "dose"), [(1, True, None), (4, True, 2.0), (3, False, None)]
+    ("who", "measured", "dose"),
+    [
+        (4, True, 2.0),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, True, None), (3, False, None)]),
+    ],
 )
 def test_equals_brute_force(model, idata, who, measured, dose):
     visits = V if measured else V.assign(y=np.nan, sick=np.nan)

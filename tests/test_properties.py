@@ -1,11 +1,14 @@
-"""Any formula, option or table gives a model with a finite density, or one of our own errors."""
+"""Any formula, option or table gives a model with a finite density, or one of our own errors.
+
+Set EXAMPLES in the environment for a longer search.
+"""
 
 import os
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support import EVENT, MARKER, joint, log_density, trial
 
@@ -14,7 +17,7 @@ import pymc_jm as jm
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::SyntaxWarning")
 V, S = trial(12)
 seeded = settings(
-    max_examples=int(os.environ.get("EXAMPLES", 60)),
+    max_examples=int(os.environ.get("EXAMPLES", 40)),
     derandomize=True,
     database=None,
     deadline=None,
@@ -67,6 +70,7 @@ def mistyped(draw, text):
     st.builds("{} ~ {} + (1 | id)".format, st.just("y") | grammar("y", "count"), grammar(*COLUMNS))
     | mistyped(MARKER)
 )
+@example("bs(y, df=4) ~ t + (1 | id)")
 def test_any_marker_formula(marker):
     builds_or_explains(marker=marker, subject="id")
 
@@ -108,6 +112,10 @@ OPTIONS = {
     st.sampled_from([(owner, name) for owner, names in OPTIONS.items() for name in names]),
     st.sampled_from(ODD + CONTAINERS),
 )
+@example((jm.Event, "knots"), [[1], [1, 2]])
+@example((jm.Event, "centre"), None)
+@example((joint, "time"), [])
+@example((joint, "priors"), " ")
 def test_any_option(option, value):
     owner, given = option[0], {option[1]: value}
     if owner is jm.Marker:

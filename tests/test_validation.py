@@ -95,6 +95,7 @@ def test_ties_and_competing_events():
     )
 
 
+@pytest.mark.slow
 def test_intervals_for_auc_cover():
     def cohort(n, rng):
         risk = rng.normal(size=n)

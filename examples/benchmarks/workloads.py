@@ -18,6 +18,7 @@ import pymc as pm
 import xarray as xr
 
 import pymc_jm as jm
+from pymc_jm.model.description import KEY
 
 EXAMPLES = Path(__file__).resolve().parents[1]
 PLAIN_MODELS = EXAMPLES.parents[1] / "shared" / "workloads" / "plain_models.py"
@@ -143,7 +144,12 @@ def reference_workloads() -> dict[str, Workload]:
 def on_its_own_graph(build: Callable[[], jm.JointModel]) -> Workload:
     """For a built model with no hand-written twin: nutpie samples `model.pymc`."""
     model = build()
-    return Workload(lambda: model.pymc, model.summary, lambda: model)
+
+    def summarise(idata: xr.DataTree) -> pd.DataFrame:
+        idata.posterior.attrs[KEY] = model.pymc.coords[KEY][0]  # `nutpie.sample` alone drops it
+        return model.summary(idata)
+
+    return Workload(lambda: model.pymc, summarise, lambda: model)
 
 
 def available_workloads() -> dict[str, Workload]:

@@ -1,6 +1,7 @@
 """Baseline hazards: where to integrate them, and their bases on the log scale."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from numbers import Real
 
 import numpy as np
 from scipy.interpolate import BSpline
@@ -39,11 +40,10 @@ class Baseline:
                 raise FormulaError(problem)
             times = self.default_knots(event_times, knots)
         else:
-            times = np.asarray(knots)
-            is_list = (
-                times.ndim == 1 and 0 < len(times) <= MAX_SEGMENTS + 1 and times.dtype.kind in "iuf"
-            )
-            if not (is_list and np.isfinite(times).all() and (np.diff(times) > 0).all()):
+            is_list = isinstance(knots, Collection) and all(isinstance(k, Real) for k in knots)
+            times = np.array(list(knots) if is_list else [], float)
+            is_rising = np.isfinite(times).all() and (np.diff(times) > 0).all()
+            if not (is_rising and 0 < len(times) <= MAX_SEGMENTS + 1):
                 raise FormulaError(problem)
         return np.unique(np.r_[min(self.first, *times), times, max(self.last, *times)])
 

@@ -60,7 +60,10 @@ def evaluate(expression: str, frame: pd.DataFrame, state: dict | None = None) ->
     """A Python expression of the frame's columns. `state` freezes transforms such as `scale`."""
     names = TRANSFORMS | FUNCTIONS | dict(frame.items())
     with evaluating(expression):
-        return pd.Series(stateful_eval(expression, names, None, state, None), index=frame.index)
+        values = stateful_eval(expression, names, None, state, None)
+        if isinstance(values, dict):
+            raise ValueError("it must give one value a row, not several columns.")
+        return pd.Series(values, index=frame.index)
 
 
 class Design:

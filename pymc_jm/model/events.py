@@ -18,7 +18,7 @@ from pymc_jm.model.design import Design, refuse_collinear
 from pymc_jm.model.families import stable_mean
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.hazard_terms import Associations, Atom
-from pymc_jm.model.options import Event, check_choice, check_nodes
+from pymc_jm.model.options import Event, check_choice, check_kind, check_nodes
 from pymc_jm.model.panels import Panels
 from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.quadrature import cut
@@ -55,6 +55,7 @@ class EventModel:
     ) -> None:
         check_choice("baseline", options.baseline, BASELINES)
         check_nodes(options.nodes)
+        check_kind("centre", options.centre, Mapping, "{'age': 50}")
         self.name, self.options, self.formula, self.links = name, options, formula, links
         if not spells.happened.any():
             status = formula.status or formula.stop

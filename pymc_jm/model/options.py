@@ -79,6 +79,11 @@ def check_nodes(nodes: object) -> None:
         raise FormulaError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
 
 
+def check_kind(what: str, given: object, kind: Any, example: str) -> None:
+    if not isinstance(given, kind):
+        raise FormulaError(f"`{what}` must be like {example}, not {given!r}.")
+
+
 def check_choice(what: str, choice: object, choices: Collection[str]) -> None:
     if not isinstance(choice, str) or choice not in choices:
         raise FormulaError(f"Unknown {what} {choice!r}; choose from {list(choices)}.")

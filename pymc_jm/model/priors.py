@@ -24,7 +24,7 @@ from pymc_jm.model.clusters import ClusterEffects
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import RESIDUAL_SD
 from pymc_jm.model.markers import MarkerModel
-from pymc_jm.model.options import check_choice
+from pymc_jm.model.options import check_choice, check_kind
 from pymc_jm.model.predictors import LinearPredictor, whitening
 from pymc_jm.model.specification import Specification
 
@@ -60,6 +60,7 @@ class Priors:
     """Adds each population parameter to the model in context, and keeps a record of its prior."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
+        check_kind("priors", given, Mapping, "{'death_alpha': pm.Normal.dist(0, 1)}")
         self.given = dict(given)
         self.text: dict[str, str] = {}
         self.numbers: dict[str, Any] = {}  # what the text leaves out, to tell two models apart
@@ -136,7 +137,14 @@ class Priors:
     def of_family(self, marker: MarkerModel, parameter: str, dims: Dims) -> TensorVariable:
         name, default = f"{marker.name}_{parameter}", marker.family.parameters[parameter]
         if default is RESIDUAL_SD:
-            return self._half_normal(name, dims, 2.5 * marker.mean.spread)
+            # With one visit each, the data cannot tell noise from level, so this keeps it off zero.
+            rate, text = (
+                _fixed_size(f"{name}_rate", 1 / marker.mean.spread),
+                f"{1 / marker.mean.spread:.3g}",
+            )
+            return self._add(
+                name, dims, f"Gamma(2, {text})", lambda n, **s: pm.Gamma(n, 2, rate, **s), positive=True
+            )
         _check_distribution(name, default)
         if name in self.given and any(
             _allows(self.given[name], x) > _allows(default, x) for x in (-1e-9, 1 + 1e-9)

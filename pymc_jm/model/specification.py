@@ -12,7 +12,7 @@ from pymc_jm.model.course import Course
 from pymc_jm.model.events import EventModel, Links
 from pymc_jm.model.follow_up import ROUNDING
 from pymc_jm.model.markers import MarkerModel, choose_family
-from pymc_jm.model.options import Event, Marker, check_choice
+from pymc_jm.model.options import Event, Marker, check_choice, check_kind
 from pymc_jm.model.reading import read_cohort
 from pymc_jm.model.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
 
@@ -55,6 +55,8 @@ class Specification:
         event_options = _submodels(events, Event, "events")
         if both := marker_options.keys() & event_options.keys():
             raise FormulaError(f"{sorted(both)} names both a marker and an event. Rename one.")
+        check_kind("time", time, str, "'year', a column's name")
+        check_kind("subject", subject, str | None, "'id', a column's name")
         check_choice("`after_follow_up`", after_follow_up, ["error", "drop"])
         check_choice("`effects_at`", effects_at, ["entry", "origin"])
 

@@ -167,7 +167,7 @@ class Fitter:
             findings = " ".join(map(str, chain_findings(rows, table)))
             chains, draws = rows.shape[:2]
             reachable = table[["ess_bulk", "ess_tail"]].min(axis=None) * MAX_DRAWS / draws
-            can_help = chains > 1 and 2 * draws <= MAX_DRAWS and reachable > MIN_ESS / 4
+            can_help = chains > 1 and 2 * draws <= MAX_DRAWS and reachable > MIN_ESS
             was_interrupted = chains < expected[0] or draws < expected[1]
             if not (findings and may_extend and can_help) or was_interrupted:
                 break

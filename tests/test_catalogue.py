@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
 from catalogue import CATALOGUE
 from support import as_result, log_density, prior_point
@@ -53,8 +54,15 @@ def test_recovery_and_every_task(name):
     found = az.summary(idata, var_names=variables, round_to="none").loc[list(truth)]
     z = (found["mean"] - list(truth.values())) / found["sd"]
     assert (z.abs() < 4).all(), z
-    # An estimate that says nothing would pass too, so some association must be clear of zero.
-    assert (found["mean"].abs() / found["sd"])[found.index.str.contains("alpha")].max() > 2
+    # An estimate that says nothing would pass too, so the hazard's slope must be clear of zero.
+    alphas = found[found.index.str.contains("alpha")]
+    if name == "spline":  # its bases are correlated, so take the rise from the first knot to the last
+        k0, k1, k2, k3 = model._spec.events["death"].associations.knots["ns(value(y), df=3)"]
+        bases = [k3 - k0, *((k3 - k) * (k2 - k) * (k3 - k + k3 - k2) / (k3 - k0) ** 2 for k in (k0, k1))]
+        rise = idata.posterior["death_alpha"].to_numpy() @ bases
+        alphas = pd.DataFrame({"mean": [rise.mean()], "sd": rise.std()})
+        assert abs(rise.mean() - 0.8 * (k3 - k0)) < 4 * rise.std()
+    assert (alphas["mean"].abs() / alphas["sd"]).max() > 2
 
     thinned = model.compute_log_likelihood(idata.isel(draw=slice(None, None, 40)), progressbar=False)
     assert thinned.log_likelihood["joint"].shape == (4, 25, len(arguments["subjects"]))

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from catalogue import LAPLACE
+from catalogue import LOGISTIC
 from scipy import stats
 from scipy.special import expit
 from support import LIMIT, joint, log_density, prior_point, trial
@@ -95,7 +95,7 @@ CASES = {
         {"family": "poisson"},
         lambda m, v: stats.poisson.logpmf(V["count"], V["size"] * np.exp(m)),
     ),
-    "own": ("y", {"family": LAPLACE}, lambda m, v: stats.laplace.logpdf(V["y"], m, v["y_b"])),
+    "own": ("y", {"family": LOGISTIC}, lambda m, v: stats.logistic.logpdf(V["y"], m, v["y_s"])),
 }
 
 

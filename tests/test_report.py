@@ -2,6 +2,7 @@
 
 import html.parser
 
+import arviz as az
 import matplotlib
 import numpy as np
 import pymc as pm
@@ -53,6 +54,11 @@ def test_divergences_are_named():
         pm.Normal("x", 0, pm.math.exp(pm.Normal("v", 0, 3)))
         idata = sample(pm.NUTS(step_scale=5, adapt_step_size=False, **PYTHON_MODE), 100, tune=0)
     assert "divergences" in jm.report(idata).verdict
+
+
+def test_correlations_of_independent_effects_are_no_fault():
+    draws = {"sd": np.random.default_rng(0).normal(size=(4, 500)), "corr": np.ones((4, 500, 1, 1))}
+    assert jm.report(az.from_dict({"posterior": draws})).ok
 
 
 def test_healthy_run_and_its_page(tmp_path):

@@ -91,8 +91,8 @@ def proportion(rng: np.random.Generator, m: Array, size: Array) -> Array:
     return rng.beta(20 * expit(m), 20 * expit(-m))
 
 
-LAPLACE = jm.Family(
-    lambda m, b: pm.Laplace.dist(m, b), {"b": pm.HalfNormal.dist(1)}, mean=lambda m, b: m, name="laplace"
+LOGISTIC = jm.Family(
+    lambda m, s: pm.Logistic.dist(m, s), {"s": pm.HalfNormal.dist(1)}, mean=lambda m, s: m
 )
 # name: (the marker's options, a function of (rng, m, size) that measures, true parameters)
 FAMILIES: dict[str, tuple[dict[str, Any], Callable, dict[str, float]]] = {
@@ -132,7 +132,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], Callable, dict[str, float]]] = {
         lambda rng, m, size: rng.poisson(size * np.exp(m)),
         {},
     ),
-    "own_family": ({"family": LAPLACE}, lambda rng, m, _: rng.laplace(m, 0.3), {"y_b": 0.3}),
+    "own_family": ({"family": LOGISTIC}, lambda rng, m, _: rng.logistic(m, 0.2), {"y_s": 0.2}),
 }
 
 
@@ -188,8 +188,8 @@ ASSOCIATIONS: dict[str, tuple[str, Callable, dict[str, float]]] = {
     ),
     "time_varying": (
         "value(y) + value(y):t",
-        lambda c, t: (1.2 - 0.15 * t) * c.m(t),
-        {"value(y)": 1.2, "value(y):t": -0.15},
+        lambda c, t: (1.6 - 0.12 * t) * c.m(t),
+        {"value(y)": 1.6, "value(y):t": -0.12},
     ),
 }
 SPARSE = (
@@ -203,9 +203,9 @@ def acceleration(n: int) -> Case:
     trial = Trial(n)
     bend = trial.rng.normal(0, 0.03, (n, 1))
     measured = {"y": trial.noisy(trial.m(trial.times) + bend * trial.times**2)}
-    marker, death = "y ~ t + I(t^2) + (t + I(t^2) | id)", trial.strike(lambda t: 0.5 + 12 * 2 * bend)
+    marker, death = "y ~ t + I(t^2) + (t + I(t^2) | id)", trial.strike(lambda t: 0.5 + 20 * 2 * bend)
     return trial.case(
-        death, marker, f"{DEATH} + acceleration(y)", {"death_alpha[acceleration(y)]": 12}, measured
+        death, marker, f"{DEATH} + acceleration(y)", {"death_alpha[acceleration(y)]": 20}, measured
     )
 
 

@@ -13,6 +13,8 @@ from pymc_jm.density.target import Approximation, State, Target
 
 type Array = np.ndarray
 
+MAX_GROWTH = 0.3  # the SD, over the posterior, of the log of a subject's E
+
 
 def _data_at(target: Target, theta: Array) -> Subjectwise:
     assert target.effects
@@ -91,3 +93,19 @@ def fit_carry(target: Target, x: Array, near: State, *, roughly: bool = False) -
         gradient=np.ascontiguousarray(finite(gradient).T),
         centre=np.ascontiguousarray(centre.T),
     )
+
+
+def temper_carry(target: Target, draws: Array) -> None:
+    """Limit how much the curvature grows over these draws of x.
+
+    Where a subject's curvature is near zero, as between two modes, its relative growth means nothing.
+    """
+    fitted = target.approximation
+    is_own = fitted.followed < draws.shape[1]
+    slopes = fitted.slopes.reshape(len(is_own), 2, *target.shape)
+    spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_own]], mode="r")
+    variance = sum(np.tensordot(row, slopes[is_own, 1], 1) ** 2 for row in spread) / len(draws)
+    removed = 1 - MAX_GROWTH / np.maximum(np.sqrt(variance), MAX_GROWTH)
+    for shift, growth in slopes:
+        shift += removed * growth * fitted.gradient
+        growth -= removed * growth

@@ -32,9 +32,10 @@ class Family:
     Parameters
     ----------
     distribution
-        Gives a PyMC distribution, as in `lambda m, b: pm.Laplace.dist(m, b)`.
+        Gives a PyMC distribution, as in `lambda m, s: pm.Logistic.dist(m, s)`. Its log-density
+        must be smooth in m.
     parameters
-        The prior of each scalar parameter, as in `{"b": pm.HalfNormal.dist(1)}`.
+        The prior of each scalar parameter, as in `{"s": pm.HalfNormal.dist(1)}`.
     mean, variance
         Of a measurement, for NumPy arrays. Without a variance, Pearson residuals are missing.
     allows, support

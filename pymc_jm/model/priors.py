@@ -163,7 +163,11 @@ class Priors:
         _partly_centred(f"{owner}_cluster", sd[:, None], information, (dim, "cluster"))
 
     def random_sd(self, spec: Specification) -> TensorVariable:
-        spreads = [2.5 * predictor.effect_spreads for predictor in spec.predictors.values()]
+        # A wide SD of log sigma lets a subject with few visits fit them exactly, which traps chains.
+        spreads = [
+            (2.5 if name in spec.markers else 1) * p.effect_spreads
+            for name, p in spec.predictors.items()
+        ]
         return self._half_normal(
             "random_sd", ("effect",), np.concatenate([*spreads, np.ones(len(spec.frailties))])
         )

@@ -121,9 +121,9 @@ class Hamiltonian(Proposal):
         skew, walled = np.zeros_like(centre), np.zeros(len(centre), dtype=bool)
         middle = self._target.evaluate(centre, state.u)
         for k in np.flatnonzero(self._target.is_logarithmic):
-            far, below, above = (
+            far, below, above, high = (
                 self._target.evaluate(centre + shift * np.eye(1, len(centre), k)[0], state.u)
-                for shift in (-FAR, -spread[k], spread[k])
+                for shift in (-FAR, -spread[k], spread[k], FAR / 2)
             )
             exponent = slope_exponent(
                 below.gradient[k], middle.gradient[k], above.gradient[k], spread[k]
@@ -131,6 +131,7 @@ class Hamiltonian(Proposal):
             # Far down, the slope is 1 for an SD with some density at zero, and 1/2 for its square.
             tail = far.gradient[k]
             walled[k] = 0.4 < tail < 1.3 and far.log_density + FAR * tail > middle.log_density - 8
+            walled[k] &= not high.log_density > middle.log_density - 30  # a heavy tail needs the log
             skew[k] = tail if walled[k] else np.clip(np.nan_to_num(exponent / 3), -2 / 3, 2 / 3)
         self.warp = Warp(centre, skew, walled)
 

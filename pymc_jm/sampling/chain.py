@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_jm.density.carry import fit_carry
+from pymc_jm.density.carry import fit_carry, temper_carry
 from pymc_jm.density.graphs import Point
 from pymc_jm.density.subjects import Probe
 from pymc_jm.density.target import State, Target
@@ -100,16 +100,17 @@ class Chain:
                 state = startup.jitter(self.target, state, rng)
             state = startup.climb(self.target, state, rng)
         elif self.target.effects:
-            state = self._refit(state.x, state, point)
+            state = self._refit(state.x[None], state, point)
         for move in self.moves:
             move.start(state)
         self.is_fitted = True
         return state
 
-    def _refit(self, x: np.ndarray, state: State, point: Point) -> State:
-        """Anchor the carry at x, unless the present point would then be out of its reach."""
+    def _refit(self, draws: np.ndarray, state: State, point: Point) -> State:
+        """Anchor the carry amid draws of x, unless the present point would then be out of its reach."""
         previous = self.target.approximation
-        fit_carry(self.target, x, state)
+        fit_carry(self.target, draws.mean(axis=0), state)
+        temper_carry(self.target, draws)
         refitted = self.target.read(point)
         if np.isfinite(refitted.log_density):
             return refitted
@@ -121,12 +122,12 @@ class Chain:
         if self._count == self.tune and self._chooses_sweeps:
             # Enough to leave the slowest parameter about one effective draw in three.
             correlation = worst_autocorrelation(self._window)
-            sweeps_per_effective_draw = (1 + correlation) / (1 - correlation)
+            sweeps_per_effective_draw = (1 + correlation) / max(1 - correlation, 1e-3)
             self.sweeps = int(np.clip(round(sweeps_per_effective_draw / 2.5), 1, MAX_SWEEPS))
         refits = (self.tune // 8, self.tune * 2 // 5) if self.tune >= SHORT_TUNE else (self.tune // 3,)
         if self.target.effects and self._count in refits:
-            anchor = np.mean(self._window[len(self._window) // 4 :], axis=0)
-            state, self._window = self._refit(anchor, state, point), []
+            recent = np.array(self._window[len(self._window) // 4 :])
+            state, self._window = self._refit(recent, state, point), []
             self._choose_period()
         return state
 

@@ -14,6 +14,7 @@ from support import LIMIT, PYTHON_MODE
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
+from pymc_jm.proposals.leaps import Warp, leap
 from pymc_jm.sampling.rule import Ratio
 
 N = 3
@@ -163,3 +164,21 @@ def test_invariant_only_with_every_term(case, monkeypatch):
     if CASES[case][3]:
         monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_proposal))
         assert drift_and_movement(step, *size)[0] > LIMIT
+
+
+def test_a_leap_that_bounces_off_zero_is_reversible_and_keeps_volume():
+    root = np.array([[1.0, 0.0], [0.6, 0.8]])
+    warp = Warp(np.zeros(2), np.array([0.0, 1.0]), np.array([False, True]))
+
+    def drifted(start):
+        y, momentum = start[:2].copy(), start[2:].copy()
+        leap(y, momentum, np.zeros(2), root, *warp, 0.0, 1.0)
+        return np.r_[y, -momentum]
+
+    start = np.array([0.3, -0.5, -1.0, -1.5])
+    end = drifted(start)
+    assert (start[:2] + root @ start[2:])[1] < -1 < end[1]
+    assert end[2:] @ end[2:] == pytest.approx(start[2:] @ start[2:])
+    np.testing.assert_allclose(drifted(end), start)
+    jacobian = [(drifted(start + 1e-6 * axis) - end) / 1e-6 for axis in np.eye(4)]
+    assert abs(np.linalg.det(jacobian)) == pytest.approx(1, abs=1e-4)

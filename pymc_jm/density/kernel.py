@@ -42,7 +42,7 @@ class _Jitted(Op):
 
     def run(self, inputs: Sequence[Any]) -> Any:
         # numba would compile again for each other layout.
-        return self.function(*(np.require(x, requirements="CW") for x in inputs))
+        return self.function(*(np.require(x, requirements=["C", "W"]) for x in inputs))
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
         results = self.run(inputs)

@@ -198,7 +198,7 @@ def hazard_gradient(
     start, weight = 0, np.empty(CHUNK)
     while start < len(first):
         at, size, offset = np.uint64(start), _run(first, start), first[start] - len(trend)
-        start += np.int64(size)
+        start += len(weight[:size])
         for i in range(size):
             weight[i] = bar[np.uint64(group[at + i])]
         for r in range(len(trend)):

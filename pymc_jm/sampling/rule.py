@@ -15,7 +15,7 @@ class Ratio:
     log_target
         log p(candidate) - log p(current), with every variable on its natural scale.
     log_jacobian
-        The change in log |d natural values / d coordinates of the move|.
+        The change in `log |d natural values / d coordinates of the move|`.
     log_proposal
         log q(current | candidate) - log q(candidate | current), in the coordinates of the move.
     acceptance

@@ -64,7 +64,8 @@ def test_recovery_and_every_task(name):
         assert abs(rise.mean() - 0.8 * (k3 - k0)) < 4 * rise.std()
     assert (alphas["mean"].abs() / alphas["sd"]).max() > 2
 
-    thinned = model.compute_log_likelihood(idata.isel(draw=slice(None, None, 40)), progressbar=False)
+    every = slice(None, None, idata.posterior.sizes["draw"] // 25)
+    thinned = model.compute_log_likelihood(idata.isel(draw=every), progressbar=False)
     assert thinned.log_likelihood["joint"].shape == (4, 25, len(arguments["subjects"]))
     assert np.isfinite(az.loo(thinned).elpd)
 

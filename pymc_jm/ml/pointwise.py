@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from rich.progress import track
 
+from pymc_jm.density.carry import temper_carry
 from pymc_jm.density.integral import Integral
 from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError
@@ -42,6 +43,7 @@ def pointwise(
             xs = np.array([locate(chain, k) for k in range(0, length, max(1, length // 200))])
             middle = np.median(xs, axis=0)
             integral.adapt(middle, ladder[0])
+            temper_carry(target, xs)
             # The carry is least accurate at the draws furthest from where it was fitted.
             reach = np.nan_to_num(np.abs(xs - middle) / xs.std(axis=0)).max(axis=1)
             furthest = np.argsort(reach)[-CHECKED_DRAWS:] * max(1, length // 200)

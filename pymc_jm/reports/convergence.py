@@ -32,7 +32,9 @@ def as_rows(posterior: xr.Dataset) -> xr.DataArray:
         values = variable.transpose("chain", "draw", ...)
         labels = element_labels(str(name), [values[dim].to_numpy() for dim in values.dims[2:]])
         flat = values.to_numpy().reshape(*values.shape[:2], len(labels)).astype(float)
-        if values.ndim == 4 and np.allclose(values, np.eye(values.shape[2], values.shape[3]), rtol=0, atol=1e-12):
+        if values.ndim == 4 and np.allclose(
+            values, np.eye(values.shape[2], values.shape[3]), rtol=0, atol=1e-12
+        ):
             continue  # the correlations of independent effects
         moves = ~(np.ptp(flat, axis=(0, 1)) <= 1e-12 * np.abs(flat).max(axis=(0, 1)))
         for k in np.flatnonzero(moves | ~moves.any()):

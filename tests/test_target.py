@@ -7,6 +7,7 @@ import pytest
 from support import PYTHON_MODE
 
 import pymc_jm as jm
+from pymc_jm.density.modes import concave
 from pymc_jm.proposals import RandomWalk
 
 N = 4
@@ -142,3 +143,10 @@ def test_candidate_outside_the_support_is_rejected(scale, transform):
         ratio = step.ratio({"sd": 1}, {"sd": outside})
         assert ratio.acceptance == 0
         assert ratio.is_nonfinite
+
+
+def test_huge_curvature_in_one_direction_keeps_a_cholesky_factor():
+    direction = np.random.default_rng(0).normal(size=(200, 3, 1))
+    precision = concave(1e20 * direction @ direction.mT, np.ones(3)) + np.eye(3)
+    factor = np.linalg.cholesky(precision)
+    np.testing.assert_allclose(factor @ factor.mT, 1e20 * direction @ direction.mT, rtol=1e-6)

@@ -41,7 +41,8 @@ def concave(curvature: Array, prior: Array) -> Array:
     unit = np.sqrt(diagonal + np.where(diagonal > 0, prior, 1.0))
     units = unit[:, :, None] * unit[:, None, :]
     values, vectors = np.linalg.eigh(curvature / units)
-    floor = 0.0 if prior.all() else 1e-4
+    # Where the curvature is huge, rounding would otherwise swamp the prior and leave it indefinite.
+    floor = 1e-13 * np.abs(values).max(axis=1, keepdims=True) + (0.0 if prior.all() else 1e-4)
     return (vectors * np.maximum(np.abs(values), floor)[:, None, :]) @ vectors.mT * units
 
 

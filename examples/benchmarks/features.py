@@ -22,7 +22,7 @@ def timed(number: int) -> dict:
         )
     else:
         work, ours = tumour_growth(), "steps"
-    (own,), (nutpie,) = (measure(work, sampler, seeds=1, draws=1000) for sampler in (ours, "nutpie"))
+    (own,), (nutpie,) = (measure(work, sampler, seeds=1) for sampler in (ours, "nutpie"))
     ratios = {kind: own[kind] / nutpie[kind] for kind in ("bulk", "tail")}
     return {"name": name, "nutpie ESS/s": nutpie["bulk"], **ratios, "r_hat": own["r_hat"]}
 

@@ -18,9 +18,11 @@ from workloads import Workload, available_workloads
 
 import pymc_jm as jm
 
-type Run = tuple[Callable[..., xr.DataTree], Callable[[xr.DataTree], pd.DataFrame]]  # sample, summarise
+type Run = tuple[
+    Callable[[int], xr.DataTree], Callable[[xr.DataTree], pd.DataFrame]
+]  # sample, summarise
 
-SAMPLING = {"chains": 2, "cores": 1}
+SAMPLING = {"draws": 2000, "chains": 2, "cores": 1}
 QUIETLY = SAMPLING | {"quiet": True, "compute_convergence_checks": False}
 # The least ratio to nutpie's bulk ESS per second: on each workload, and in geometric mean.
 TARGETS = {"fit": (10, 30), "steps": (4, 12), "explicit": (1, 1)}
@@ -34,12 +36,12 @@ def compile_nutpie(work: Workload) -> Run:
     model = work.plain()
     compiled = nutpie.compile_pymc_model(model, var_names=stored(model))
     options = {"tune": 400, "progress_bar": False} | SAMPLING
-    return lambda seed, draws: nutpie.sample(compiled, draws=draws, seed=seed, **options), work.summarise
+    return lambda seed: nutpie.sample(compiled, seed=seed, **options), work.summarise
 
 
 def sample_with(work: Workload, model: pm.Model, step: list) -> Run:
     options = {"step": step, "model": model, "var_names": stored(model)} | QUIETLY
-    return lambda seed, draws: pm.sample(draws, random_seed=seed, **options), work.summarise
+    return lambda seed: pm.sample(random_seed=seed, **options), work.summarise
 
 
 def compile_steps(work: Workload) -> Run:
@@ -61,8 +63,8 @@ def compile_explicit(work: Workload) -> Run:
 
 def compile_fit(work: Workload) -> Run:
     model = work.built()
-    model.fit(2, tune=1, **QUIETLY)
-    return lambda seed, draws: model.fit(draws, random_seed=seed, **QUIETLY), model.summary
+    model.fit(**QUIETLY | {"draws": 2, "tune": 1})
+    return lambda seed: model.fit(random_seed=seed, **QUIETLY), model.summary
 
 
 SAMPLERS = {
@@ -93,14 +95,14 @@ def compiling_in_sample() -> Iterator[list[float]]:
         yield seconds
 
 
-def measure(work: Workload, sampler: str, seeds: int, draws: int = 2000) -> Iterator[dict[str, float]]:
+def measure(work: Workload, sampler: str, seeds: int) -> Iterator[dict[str, float]]:
     start = time.process_time()
     run, summarise = SAMPLERS[sampler](work)
     compiling = time.process_time() - start
     for seed in range(1, seeds + 1):
         with compiling_in_sample() as excluded:
             start = time.process_time()
-            idata = run(seed, draws)
+            idata = run(seed)
             seconds = time.process_time() - start - sum(excluded)
         summary = summarise(idata)
         counts = sampler == "nutpie" or summary["r_hat"].max() <= 1.01

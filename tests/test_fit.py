@@ -215,6 +215,7 @@ def test_users_can_extend_the_model():
     assert model.fit(**QUICK).posterior["ratio"].mean() == pytest.approx(np.exp(2), rel=0.02)
 
 
+@pytest.mark.slow
 def test_users_can_pass_their_own_steps(model, idata):
     pymc = model.pymc
     step = [

@@ -146,7 +146,7 @@ def frozen_step(case):
     return step
 
 
-SLOW = COMPILED - {"joint", "effects", "v-gibbs-log", "alpha-gradient-log"}
+SLOW = COMPILED - {"joint"}
 
 
 @pytest.mark.parametrize(

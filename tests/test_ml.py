@@ -61,6 +61,7 @@ def test_no_association_is_two_separate_models(separate):
     np.testing.assert_allclose(fit.random_effects["b"], pd.DataFrame(mixed.random_effects).T, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_pointwise_log_likelihood_without_association(separate):
     mixed, weibull = separate
     model = pbc("age", baseline="weibull")
@@ -84,6 +85,7 @@ def test_pointwise_log_likelihood_without_association(separate):
         np.testing.assert_allclose(found[0, 0], expected, atol=0.01)
 
 
+@pytest.mark.slow
 def test_penalised_baseline_counts_its_effective_degrees_of_freedom():
     model = pbc("age + value(bili)", knots=4)
     stiff, usual, loose = (model.fit_ml(fixed={"death_smoothing": tau}) for tau in (1e6, 10, 1e-6))

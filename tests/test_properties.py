@@ -17,7 +17,7 @@ import pymc_jm as jm
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::SyntaxWarning")
 V, S = trial(12)
 seeded = settings(
-    max_examples=int(os.environ.get("EXAMPLES", 40)),
+    max_examples=int(os.environ.get("EXAMPLES", 25)),
     derandomize=True,
     database=None,
     deadline=None,

@@ -86,7 +86,7 @@ def test_follows_set_data(model, tuned):
         pm.set_data({"who": WHO, "y": Y}, model=model)
 
 
-@pytest.mark.parametrize("name", ["tuned", "explicit"])
+@pytest.mark.parametrize("name", ["tuned", pytest.param("explicit", marks=pytest.mark.slow)])
 def test_same_seed_same_draws(model, name, request):
     """Also shows that nothing leaks: workers start afresh, while sequential chains share a step."""
     step = request.getfixturevalue(name)

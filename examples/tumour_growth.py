@@ -50,5 +50,5 @@ def build_model(visits: pd.DataFrame, subjects: pd.DataFrame) -> pm.Model:
 
 if __name__ == "__main__":
     with build_model(*simulate(300)):
-        idata = pm.sample(step=jm.steps(random_effects="b"), chains=4, random_seed=1)
+        idata = pm.sample(3000, step=jm.steps(random_effects="b"), chains=4, random_seed=1)
     print(az.summary(idata, var_names=list(TRUTH)).assign(truth=np.hstack(list(TRUTH.values()))))

@@ -11,6 +11,7 @@ from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.quadrature import gauss_legendre
 
 MAX_SEGMENTS = 100
+HEAVY_TIE = 5  # events at one time
 
 
 class Baseline:
@@ -104,7 +105,14 @@ class Spline(Baseline):
     takes_knots = True
 
     def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
-        return np.linspace(self.first, self.last, (segments or 9) + 1)
+        knots = np.linspace(self.first, self.last, (segments or 9) + 1)
+        times, tied = np.unique(event_times, return_counts=True)
+        if segments or tied.max() < HEAVY_TIE:
+            return knots
+        # The likelihood has no bound if the spline can spike at a tied time, as it can beside an
+        # empty segment or with as many segments as times.
+        closing = np.unique(np.searchsorted(knots, times))[:-1]
+        return np.r_[self.first, knots[closing[: max(len(times) - 2, 0)]]]
 
     def breaks(self) -> np.ndarray:
         # A panel spans up to three segments, so few coefficients are active in it.

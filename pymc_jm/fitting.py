@@ -18,12 +18,12 @@ from threadpoolctl import threadpool_limits
 from pymc_jm.errors import ConvergenceWarning, ResultError
 from pymc_jm.extension import Compiled, subject_variables
 from pymc_jm.memory import refuse_beyond_memory
-from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics
+from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics, small_variables
 from pymc_jm.sampling.methods import MetropolisStep, steps
 from pymc_jm.traces import Callback, Checkpoint, ReusableTrace, stop_after_interrupt
 
 DRAWS, MAX_DRAWS, RETUNE = 1000, 8000, 150
-MAX_DERIVED = 100  # elements of a deterministic that is checked
+CRAWLING = 20  # draws for each effective one, past which long paths are cheaper than more draws
 MAX_STORED_EFFECTS = 40_000_000  # values; PyMC holds them twice, in 640 MB
 GROUPS = "posterior", "sample_stats"
 
@@ -32,9 +32,11 @@ class Fitter:
     def __init__(self, model: pm.Model, compiled: Compiled) -> None:
         self.model, self._cached = model, compiled
         self._subjects, self._effects = (len(model.coords[dim]) for dim in ("subject", "effect"))
+        self._was_interrupted = False
 
     def _default_steps(self, options: dict[str, Any], searches: bool) -> Sequence[BlockedStep]:
         tuning = {name: options.pop(name) for name in ("target_accept", "sweeps") if name in options}
+        long_paths = options.pop("long_paths", False)
         compile_kwargs = resolve_backend_compile_kwargs(
             options.get("backend"), options.get("compile_kwargs")
         )
@@ -45,7 +47,7 @@ class Fitter:
         )
         for step in chosen:
             assert isinstance(step, MetropolisStep)
-            step.searches = searches
+            step.searches, step.long_paths = searches, long_paths
         return chosen
 
     def _trace(self, names: Sequence[str]) -> NDArray:
@@ -105,6 +107,7 @@ class Fitter:
             idata = pm.sample(draws, model=self.model, compute_convergence_checks=False, **options)
         sizes = idata["posterior"].sizes
         if (sizes["chain"], sizes["draw"]) != (chains, draws):
+            self._was_interrupted = True
             kept = f"{sizes['chain']} chain(s) of {sizes['draw']} draws"
             warnings.warn(f"Sampling was interrupted, and {kept} were kept.", stacklevel=4)
         return idata
@@ -157,41 +160,39 @@ class Fitter:
                 )
         return _joined([run.isel(draw=slice(draws)) for run in saved().values()], "chain")
 
-    def checked(self, idata: xr.DataTree, options: dict[str, Any], may_extend: bool) -> xr.DataTree:
-        """Double the chains while that can bring them to convergence, and warn if it has not."""
-        may_extend &= not options.keys() & {"step", "nuts_sampler", "trace"}
+    def checked(self, idata: xr.DataTree, options: dict[str, Any], may_go_on: bool) -> xr.DataTree:
+        """Sample on while that can bring the chains to convergence, and warn if it has not."""
+        may_go_on &= not options.keys() & {"step", "nuts_sampler", "trace"}
         later = {name: x for name, x in options.items() if name not in ("initvals", "var_names", "tune")}
-        expected = options.get("chains", 4), DRAWS
         while True:
             table = diagnostics(rows := self._population(idata))
             findings = " ".join(map(str, chain_findings(rows, table)))
-            chains, draws = rows.shape[:2]
-            reachable = table[["ess_bulk", "ess_tail"]].min(axis=None) * MAX_DRAWS / draws
-            can_help = chains > 1 and 2 * draws <= MAX_DRAWS and reachable > MIN_ESS
-            was_interrupted = chains < expected[0] or draws < expected[1]
-            if not (findings and may_extend and can_help) or was_interrupted:
+            (chains, draws, _), ess = rows.shape, table[["ess_bulk", "ess_tail"]].min(axis=None)
+            if not (findings and may_go_on and chains > 1) or self._was_interrupted:
                 break
-            if not options.get("quiet"):
-                logging.getLogger("pymc").info(f"Not converged after {draws} draws, so going on.")
-            if "b" not in (options.get("var_names") or self._default_names(2 * chains * draws)):
-                idata["posterior"] = idata["posterior"].to_dataset().drop_vars("b", errors="ignore")
-            idata, expected = self.fit(draws, idata, later), (chains, 2 * draws)
+            if ess * CRAWLING < chains * draws and "long_paths" not in later:
+                # Such draws would take many good ones to outweigh, so they count as warm-up.
+                _announce("The chains crawl, so they go on afresh with `long_paths`.", options)
+                later["long_paths"] = True
+                fresh = self._sample(DRAWS, idata, later | {"tune": MetropolisStep.default_tune_steps})
+                idata = idata if self._was_interrupted else fresh
+            elif draws < MAX_DRAWS and ess * MAX_DRAWS / draws > MIN_ESS:
+                _announce(f"Not converged after {draws} draws, so going on.", options)
+                if "b" not in (options.get("var_names") or self._default_names(2 * chains * draws)):
+                    idata["posterior"] = idata["posterior"].to_dataset().drop_vars("b", errors="ignore")
+                idata = self.fit(draws, idata, later)
+            else:
+                break
         if findings:
             warnings.warn(f"The fit has not converged. {findings}", ConvergenceWarning, stacklevel=3)
         return idata
 
     def _population(self, idata: xr.DataTree) -> xr.DataArray:
-        """The free parameters, and what is derived from them unless that is large."""
-        posterior = idata["posterior"].to_dataset()
-        derived = [
-            v
-            for v in self.model.deterministics
-            if v.name in posterior and posterior[v.name][0, 0].size <= MAX_DERIVED
-        ]
-        free = [rv for rv in self.model.free_RVs if rv not in subject_variables(self.model)]
-        return as_rows(
-            posterior[[v.name for v in free + derived if v.name in posterior] or list(posterior)]
-        )
+        """The free parameters, and whatever else is small."""
+        posterior, effects = idata["posterior"].to_dataset(), subject_variables(self.model)
+        names = {rv.name for rv in self.model.free_RVs if rv not in effects}
+        names.update(small_variables(posterior))
+        return as_rows(posterior[[name for name in posterior if name in names] or list(posterior)])
 
     def _resuming(self, idata: xr.DataTree, options: dict[str, Any]) -> dict[str, Any]:
         posterior = idata["posterior"].to_dataset()
@@ -222,6 +223,11 @@ class Fitter:
                 "random_seed": np.random.default_rng([seed, posterior.sizes["draw"]]),
             }
         )
+
+
+def _announce(message: str, options: dict[str, Any]) -> None:
+    if not options.get("quiet"):
+        logging.getLogger("pymc").info(message)
 
 
 def _joined(runs: Sequence[xr.DataTree], dim: str) -> xr.DataTree:

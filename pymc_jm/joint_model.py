@@ -130,7 +130,8 @@ class JointModel(Predictions):
         Parameters
         ----------
         draws
-            Per chain. By default 1,000, and with the default steps, up to 8,000 if the chains need it.
+            Per chain. By default 1,000. A new default run then goes on as its chains need: with
+            `long_paths` if they crawl, and to as many as 8,000 draws.
         resume
             An earlier result. Its chains go on after a short discarded re-tune, and the result
             holds the old draws and the new.
@@ -138,20 +139,22 @@ class JointModel(Predictions):
             A folder, to which each chain adds its new draws every `checkpoint_seconds`. The same
             call later goes on from there, until each chain has `draws`.
         options
-            Arguments of `pm.sample`, or `target_accept` and `sweeps` of `jm.steps`.
+            Arguments of `pm.sample`, or `target_accept`, `sweeps` and `long_paths` of `jm.steps`.
         """
         fitter, check = Fitter(self.pymc, self._compiled), partial(check_result, self._description)
         if resume is not None:
             check(resume)
+        may_go_on = draws is None and resume is None and checkpoint is None
+        draws = DRAWS if draws is None else draws
         if checkpoint is None:
-            idata = fitter.fit(DRAWS if draws is None else draws, resume, options)
+            idata = fitter.fit(draws, resume, options)
         elif resume is None:
             folder = Checkpoint(checkpoint, checkpoint_seconds)
-            idata = fitter.fit_with_checkpoints(draws or DRAWS, folder, check, options)
+            idata = fitter.fit_with_checkpoints(draws, folder, check, options)
         else:
             raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
         if compute_convergence_checks:
-            idata = fitter.checked(idata, options, may_extend=draws is None and checkpoint is None)
+            idata = fitter.checked(idata, options, may_go_on)
         idata["posterior"].attrs[KEY] = self._description
         return idata
 

@@ -15,6 +15,7 @@ from support import LIMIT, PYTHON_MODE
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
 from pymc_jm.proposals.leaps import Warp, leap
+from pymc_jm.sampling.moves import Outcome
 from pymc_jm.sampling.rule import Ratio
 
 N = 3
@@ -89,6 +90,10 @@ def drift_and_movement(step, replicates, moves):
     return np.abs(z).max(), moved.any(1).mean()
 
 
+def joint_step(*args, **options):
+    return jm.steps(*args, **options)[0]
+
+
 EFFECTS = ["b", "frailty"]
 ASSOCIATION, VARIANCE = jm.AssociationMetropolis, jm.LogVarianceMetropolis
 PROPOSALS = {
@@ -127,18 +132,18 @@ CASES = {
         True,
     ),
     "effects": (jm.RandomEffectsMetropolis, EFFECTS, {}, True),
-    "joint": (lambda *args, **options: jm.steps(*args, **options)[0], EFFECTS, {"sweeps": 1}, True),
+    "joint": (joint_step, EFFECTS, {"sweeps": 1}, True),
 }
 # These are too slow in Python mode. A gradient's errors also take more moves to add up.
 COMPILED = {"joint", "effects", "alpha-carried"} | {c for c in CASES if "gradient" in c or "gibbs" in c}
 
 
-def frozen_step(case):
+def frozen_step(case, **more):
     make, variables, options, _ = CASES[case]
     model = tiny_model()
     point, data = simulate(np.random.default_rng(0))
     pm.set_data(data, model=model)
-    step = make(variables, model=model, **options, **({} if case in COMPILED else PYTHON_MODE))
+    step = make(variables, model=model, **options | more, **({} if case in COMPILED else PYTHON_MODE))
     step.setup_chain(np.random.default_rng(2), 70, 0)
     for _ in range(70):
         point, _ = step.step(point)
@@ -164,6 +169,20 @@ def test_invariant_only_with_every_term(case, monkeypatch):
     if CASES[case][3]:
         monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_proposal))
         assert drift_and_movement(step, *size)[0] > LIMIT
+
+
+@pytest.mark.slow
+def test_long_path_alone_is_invariant_only_with_its_momenta(monkeypatch):
+    step = frozen_step("joint", long_paths=True)
+    monkeypatch.setattr(
+        type(step.chain), "_move", lambda self, move, state, *_: (state, Outcome(*[0] * 7))
+    )
+    drift, movement = drift_and_movement(step, 3000, 2)
+    assert drift < LIMIT
+    assert movement > 0.3
+
+    monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
+    assert drift_and_movement(step, 3000, 2)[0] > LIMIT
 
 
 def test_a_leap_that_bounces_off_zero_is_reversible_and_keeps_volume():

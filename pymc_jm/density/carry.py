@@ -99,13 +99,16 @@ def temper_carry(target: Target, draws: Array) -> None:
     """Limit how much the curvature grows over these draws of x.
 
     Where a subject's curvature is near zero, as between two modes, its relative growth means nothing.
+    Along a log scale, such as a residual SD's, growth up to the first power is real however far it goes.
     """
     fitted = target.approximation
-    is_own = fitted.followed < draws.shape[1]
-    slopes = fitted.slopes.reshape(len(is_own), 2, *target.shape)
-    spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_own]], mode="r")
-    variance = sum(np.tensordot(row, slopes[is_own, 1], 1) ** 2 for row in spread) / len(draws)
+    is_scale = np.isin(fitted.followed, np.flatnonzero(target.is_logarithmic))
+    is_free = (fitted.followed < draws.shape[1]) & ~is_scale
+    slopes = fitted.slopes.reshape(len(is_free), 2, *target.shape)
+    spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_free]], mode="r")
+    variance = sum(np.tensordot(row, slopes[is_free, 1], 1) ** 2 for row in spread) / len(draws)
     removed = 1 - MAX_GROWTH / np.maximum(np.sqrt(variance), MAX_GROWTH)
-    for shift, growth in slopes:
-        shift += removed * growth * fitted.gradient
-        growth -= removed * growth
+    for k, (shift, growth) in enumerate(slopes):
+        excess = growth - growth.clip(-1, 1) if is_scale[k] else removed * growth
+        shift += excess * fitted.gradient
+        growth -= excess

@@ -13,6 +13,11 @@ from pymc_jm.model.syntax import Terms
 from pymc_jm.model.tables import Table
 
 
+def coefficient_spreads(design: np.ndarray, spread: float) -> np.ndarray:
+    """The SD of each coefficient, if each orthonormal term has an SD of `spread`."""
+    return spread * np.sqrt((whitening(design) ** 2).sum(axis=1))
+
+
 class LinearPredictor:
     """X beta + Z b + any cluster's effects. A design holds their columns side by side.
 
@@ -48,7 +53,7 @@ class LinearPredictor:
         refuse_collinear(self.x, self.fixed.labels, f"the fixed effects of {name!r}")
         refuse_collinear(z, self.random_labels, f"the random effects of {name!r}")
         refuse_collinear(by_cluster, self.clustered.labels, f"the cluster effects of {name!r}")
-        self.effect_spreads = spread * np.sqrt((whitening(z) ** 2).sum(axis=1))
+        self.effect_spreads = coefficient_spreads(z, spread)
         self.sizes = {f"{name}_beta": self.x.shape[1]}  # of its parameters, as theta holds them
         if terms.clustered:
             self.sizes[f"{name}_cluster"] = self.clustered.size

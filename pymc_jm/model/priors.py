@@ -1,6 +1,7 @@
 """Default priors, which scale with the data, and users' replacements for them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import RESIDUAL_SD
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.options import check_choice, check_kind
-from pymc_jm.model.predictors import LinearPredictor, whitening
+from pymc_jm.model.predictors import LinearPredictor, coefficient_spreads, whitening
 from pymc_jm.model.specification import Specification
 
 type Dims = tuple[str, ...]
@@ -138,13 +139,9 @@ class Priors:
         name, default = f"{marker.name}_{parameter}", marker.family.parameters[parameter]
         if default is RESIDUAL_SD:
             # With one visit each, the data cannot tell noise from level, so this keeps it off zero.
-            rate, text = (
-                _fixed_size(f"{name}_rate", 1 / marker.mean.spread),
-                f"{1 / marker.mean.spread:.3g}",
-            )
-            return self._add(
-                name, dims, f"Gamma(2, {text})", lambda n, **s: pm.Gamma(n, 2, rate, **s), positive=True
-            )
+            rate = 1 / marker.mean.spread
+            default = partial(pm.Gamma, alpha=2, beta=_fixed_size(f"{name}_rate", rate))
+            return self._add(name, dims, f"Gamma(2, {rate:.3g})", default, positive=True)
         _check_distribution(name, default)
         if name in self.given and any(
             _allows(self.given[name], x) > _allows(default, x) for x in (-1e-9, 1 + 1e-9)
@@ -158,16 +155,18 @@ class Priors:
         self, owner: str, effects: ClusterEffects, dim: str, spread: float, information: np.ndarray
     ) -> None:
         """`information` is roughly each effect's, from the data."""
-        spreads = spread * np.sqrt((whitening(effects.matrix) ** 2).sum(axis=1))
+        spreads = coefficient_spreads(effects.matrix, spread)
         sd = self._half_normal(f"{owner}_cluster_sd", (dim,), spreads)
         _partly_centred(f"{owner}_cluster", sd[:, None], information, (dim, "cluster"))
 
     def random_sd(self, spec: Specification) -> TensorVariable:
-        # A wide SD of log sigma lets a subject with few visits fit them exactly, which traps chains.
-        spreads = [
-            (2.5 if name in spec.markers else 1) * p.effect_spreads
-            for name, p in spec.predictors.items()
-        ]
+        # With few visits the data cannot bound an SD. A wide one then lets each subject fit its
+        # visits exactly, as a wide SD of log sigma always does, and that traps chains.
+        widths = {
+            name: np.clip(len(marker.mean.x) / len(spec.cohort.end), 1, 2.5)
+            for name, marker in spec.markers.items()
+        }
+        spreads = [widths.get(name, 1) * p.effect_spreads for name, p in spec.predictors.items()]
         return self._half_normal(
             "random_sd", ("effect",), np.concatenate([*spreads, np.ones(len(spec.frailties))])
         )

@@ -1,6 +1,7 @@
 """The gradient-informed default."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -74,29 +75,37 @@ class Hamiltonian(Proposal):
         # Where the curvature is far above its average a path is unstable, and the chain would stick.
         # Halving the step is reversible if the way back needs as many halvings.
         for halvings in range(MAX_HALVINGS + 1):
-            path = self._follow(current, momentum, angle / 2**halvings, leaps << halvings)
+            path = self.follow(current, momentum, angle / 2**halvings, leaps << halvings)
             if path.is_stable:
                 break
         self._path, self._halvings = path, halvings
         end = path.end
         if math.isfinite(end.log_density) and any(
-            self._follow(end, -path.momentum, angle / 2**k, leaps << k).is_stable
-            for k in range(halvings)
+            self.follow(end, -path.momentum, angle / 2**k, leaps << k).is_stable for k in range(halvings)
         ):
             return end, -math.inf
         return end, path.log_correction
 
-    def _follow(self, start: State, momentum: Array, angle: float, leaps: int) -> Path:
+    def follow(
+        self,
+        start: State,
+        momentum: Array,
+        angle: float,
+        leaps: int,
+        leap_effects: Callable[[State, float, float], Array] = lambda state, kick, drift: state.u,
+    ) -> Path:
+        """`leap_effects` gives the next u, which by default stays still."""
         kick, drift = math.tan(angle / 2), math.sin(angle)
         state, y, momentum = start, unwarped(start.x, *self.warp), momentum.copy()
         before = -momentum @ momentum / 2
         x, log_jacobian = leap(y, momentum, state.gradient, self.root, *self.warp, kick, drift)
-        before += log_jacobian
+        before, u = before + log_jacobian, leap_effects(start, kick, drift)
         for remaining in range(leaps - 1, -1, -1):
-            state = self._target.evaluate(x, start.u)
+            state = self._target.evaluate(x, u)
             # Two half kicks meet between leaps. The path ends on one, with no drift.
             sizes = (2 * kick, drift) if remaining else (kick, 0.0)
             x, log_jacobian = leap(y, momentum, state.gradient, self.root, *self.warp, *sizes)
+            u = leap_effects(state, *sizes)
             if not math.isfinite(state.log_density):
                 break
         return Path(start, state, momentum, log_jacobian - momentum @ momentum / 2 - before)

@@ -14,6 +14,7 @@ from pymc_jm.labels import element_labels
 MAX_RHAT, MIN_ESS = 1.01, 400  # Vehtari and others (2021)
 MAX_STUCK = 60  # draws; at an acceptance of 0.23, a run this long has a chance of 2e-7
 MAX_NONFINITE = 0.05  # of draws
+MAX_ELEMENTS = 100
 
 
 class Finding(NamedTuple):
@@ -23,6 +24,12 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.detail} {self.remedy}"
+
+
+def small_variables(posterior: xr.Dataset) -> list[str]:
+    """Those that are checked by default, as the rest would take long."""
+    limit = MAX_ELEMENTS * posterior.sizes["chain"] * posterior.sizes["draw"]
+    return [str(name) for name, v in posterior.items() if v.size <= limit and "subject" not in v.dims]
 
 
 def as_rows(posterior: xr.Dataset) -> xr.DataArray:

@@ -11,10 +11,16 @@ import numpy as np
 import xarray as xr
 
 from pymc_jm.errors import ResultError
-from pymc_jm.reports.convergence import as_rows, chain_findings, diagnostics, step_findings, step_table
+from pymc_jm.reports.convergence import (
+    as_rows,
+    chain_findings,
+    diagnostics,
+    small_variables,
+    step_findings,
+    step_table,
+)
 from pymc_jm.reports.plots import as_text
 
-MAX_ELEMENTS = 100
 PLOTTED = 6
 STYLE = (
     "body{font:15px/1.5 system-ui,sans-serif;max-width:70em;margin:2em auto;padding:0 1em}"
@@ -42,9 +48,7 @@ class Report:
             raise ResultError("Expected a result of `pm.sample` or `fit()`, with a posterior group.")
         posterior = idata["posterior"].to_dataset()
         size = posterior.sizes["chain"] * posterior.sizes["draw"]
-        small = [
-            n for n, v in posterior.items() if v.size <= MAX_ELEMENTS * size and "subject" not in v.dims
-        ]
+        small = small_variables(posterior)
         names = [var_names] if isinstance(var_names, str) else list(var_names or small or posterior)
         if unknown := set(names) - set(posterior):
             raise ResultError(

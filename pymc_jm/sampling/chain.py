@@ -10,6 +10,7 @@ from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.proposals.tuning import worst_autocorrelation
 from pymc_jm.sampling import startup
+from pymc_jm.sampling.long_path import LongPath
 from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, SubjectMove
 
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
@@ -31,6 +32,7 @@ class Chain:
         sweeps: int | None,
         tune: int,
         searches: bool,
+        long_paths: bool,
     ) -> None:
         self.target, self.tune = target, tune
         self._searches = (searches or not tune) and target.effects is not None and target.own.size > 0
@@ -42,6 +44,10 @@ class Chain:
             self.moves.append(SubjectMove(target))
         if proposal:
             self.moves.append(ParameterMove(target, proposal))
+        self._long_path: LongPath | None = None
+        match self.moves:
+            case [SubjectMove() as subjects, ParameterMove() as parameters] if long_paths:
+                self._long_path = LongPath(subjects, parameters)
         self.sweeps, self._chooses_sweeps = sweeps or 1, sweeps is None
         self.period = 1
         self.is_fitted = False
@@ -73,6 +79,8 @@ class Chain:
                 if tune and k + 1 < len(self.moves):
                     self._jolts.append(state.gradient - before.gradient)
             self._swept += 1
+        if self._long_path:
+            state = self._long_path(state, rng, tune)
         outcomes = [(*self._outcomes[k][:-1], count) for k, count in enumerate(nonfinite)]
         point = self.target.write(state, point)
         self._count += 1
@@ -119,11 +127,14 @@ class Chain:
 
     def _adapt(self, state: State, point: Point) -> State:
         self._window.append(state.x)
-        if self._count == self.tune and self._chooses_sweeps:
-            # Enough to leave the slowest parameter about one effective draw in three.
+        if self._count == self.tune:
+            # Aim to leave the slowest parameter about one effective draw in three.
             correlation = worst_autocorrelation(self._window)
-            sweeps_per_effective_draw = (1 + correlation) / max(1 - correlation, 1e-3)
-            self.sweeps = int(np.clip(round(sweeps_per_effective_draw / 2.5), 1, MAX_SWEEPS))
+            shortfall = (1 + correlation) / max(1 - correlation, 1e-3) / 2.5
+            if self._long_path:
+                self._long_path.lengthen(shortfall)
+            elif self._chooses_sweeps:
+                self.sweeps = int(np.clip(round(shortfall), 1, MAX_SWEEPS))
         refits = (self.tune // 8, self.tune * 2 // 5) if self.tune >= SHORT_TUNE else (self.tune // 3,)
         if self.target.effects and self._count in refits:
             recent = np.array(self._window[len(self._window) // 4 :])

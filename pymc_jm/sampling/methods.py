@@ -31,6 +31,7 @@ class MetropolisStep(BlockedStep):
     name = "metropolis"
     default_tune_steps = 300
     searches = True  # whether warm-up may search for the mode and disperse, or must start in place
+    long_paths = False
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class MetropolisStep(BlockedStep):
             sweeps=self._sweeps,
             tune=tune,
             searches=self.searches,
+            long_paths=self.long_paths,
         )
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
@@ -232,6 +234,7 @@ class JointMetropolis(MetropolisStep):
         random_effects: Variables,
         sweeps: int | None,
         target_accept: float,
+        long_paths: bool,
         model: pm.Model,
         compile_kwargs: dict[str, Any] | None,
     ) -> None:
@@ -239,7 +242,7 @@ class JointMetropolis(MetropolisStep):
         rvs = free_variables(model, vars)
         target = Target(model, rvs, effects, scale="unconstrained", compile_kwargs=compile_kwargs)
         labels = [effects[0].name, "population"]
-        proposal = Hamiltonian(target_accept)
+        proposal, self.long_paths = Hamiltonian(target_accept), long_paths
         super().__init__(target, rvs + effects, labels, proposal, moves_subjects=True, sweeps=sweeps)
         if target.shape[1] >= MANY_SUBJECTS:
             self.default_tune_steps = min(self.default_tune_steps, 80 + target.own.size)
@@ -251,6 +254,7 @@ def steps(
     exclude: Variables = (),
     sweeps: int | None = None,
     target_accept: float = 0.9,
+    long_paths: bool = False,
     model: pm.Model | None = None,
     compile_kwargs: dict[str, Any] | None = None,
 ) -> list[BlockedStep]:
@@ -266,6 +270,9 @@ def steps(
         Sweeps per draw. By default warm-up chooses as many as the slowest parameter needs.
     target_accept
         The acceptance rate of the population parameters that warm-up aims at.
+    long_paths
+        Add to each draw a long path of the parameters and effects together. It makes a draw 10 to
+        50 times as dear, and pays where subjects have few data and the chains crawl.
     """
     model = pm.modelcontext(model)
     effects = free_variables(model, random_effects)
@@ -274,8 +281,5 @@ def steps(
     options: dict[str, Any] = {"model": model, "compile_kwargs": compile_kwargs}
     if not population:
         return [RandomEffectsMetropolis(effects, sweeps=sweeps or 1, **options)]
-    return [
-        JointMetropolis(
-            population, random_effects=effects, sweeps=sweeps, target_accept=target_accept, **options
-        )
-    ]
+    options |= {"sweeps": sweeps, "target_accept": target_accept, "long_paths": long_paths}
+    return [JointMetropolis(population, random_effects=effects, **options)]

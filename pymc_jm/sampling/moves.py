@@ -86,8 +86,13 @@ class SubjectMove:
     def start(self, state: State) -> None:
         self._kick = StepSize(np.ones(self.target.shape[1]), self._kick.goal, self._kick.largest)
 
+    @property
+    def kicks(self) -> Array:
+        """Each subject's step size: 1 if its u is standard normal, and less if that is steep."""
+        return self._kick.size
+
     def ratio(self, current: State, candidate: State, kicks: np.ndarray | None = None) -> Ratio:
-        kicks = self._kick.size if kicks is None else kicks
+        kicks = self.kicks if kicks is None else kicks
         log_jacobian = candidate.subject_jacobian - current.subject_jacobian
         log_target = (candidate.subject_density - current.subject_density)[:-1] - log_jacobian
         ends = current.u, current.subject_gradient, candidate.u, candidate.subject_gradient
@@ -95,7 +100,7 @@ class SubjectMove:
 
     def __call__(self, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Outcome]:
         # An occasional much shorter step frees a subject that has strayed into a steep tail.
-        kicks = self._kick.size * 0.3 if rng.random() < 0.05 else self._kick.size
+        kicks = self.kicks * 0.3 if rng.random() < 0.05 else self.kicks
         u = _leap(state.u, state.subject_gradient, rng.standard_normal(state.u.shape), kicks)
         candidate = self.target.evaluate(state.x, u)
         if candidate.subject_density[-1] != state.subject_density[-1] and np.isfinite(state.log_density):

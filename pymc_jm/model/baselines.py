@@ -104,6 +104,15 @@ class Spline(Baseline):
     degree = 2
     takes_knots = True
 
+    def __init__(self, spells: Spells, knots: int | Sequence[float] | None) -> None:
+        super().__init__(spells, knots)
+        # Events heaped on the closing date pull the hazard up so steeply that it would hide between
+        # the last node and the event, and the computed likelihood would have no bound.
+        width = self.last - self.knots[self.knots < self.last][-1]
+        early = (self.last - spells.stop[spells.happened]) / width
+        is_heaped = (early < 0.1).sum() >= max(HEAVY_TIE, (early < 1).sum() / 2)
+        self._closing_breaks = self.last - width * np.array([0.3, 0.03] if is_heaped else [])
+
     def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
         knots = np.linspace(self.first, self.last, (segments or 9) + 1)
         times, tied = np.unique(event_times, return_counts=True)
@@ -118,7 +127,7 @@ class Spline(Baseline):
         # A panel spans up to three segments, so few coefficients are active in it.
         times, thirds = np.r_[self.knots[::3], self.knots[-1]], self._thirds()
         apart = np.abs(thirds[:, None] - times).min(axis=1) > 1e-6 * self.last
-        return np.r_[times, thirds[apart]]
+        return np.r_[times, thirds[apart], self._closing_breaks]
 
 
 class Weibull(Baseline):

@@ -271,8 +271,8 @@ def steps(
     target_accept
         The acceptance rate of the population parameters that warm-up aims at.
     long_paths
-        Add to each draw a long path of the parameters and effects together. It makes a draw 10 to
-        50 times as dear, and pays where subjects have few data and the chains crawl.
+        Add to each draw a long path of the parameters and effects together. It takes 32 to 256
+        evaluations, and pays where subjects have few data and the chains crawl.
     """
     model = pm.modelcontext(model)
     effects = free_variables(model, random_effects)

@@ -1,0 +1,50 @@
+"""Each kind of data on which the robustness study has seen a default fit fail."""
+
+import numpy as np
+import pytest
+from robustness import attempt
+from scipy.optimize import linprog
+from support import joint, trial
+
+from pymc_jm.model.panels import Panels
+
+V, S = trial(200)
+SPREAD = np.linspace(0.01, 1, 200)
+TIMES = {
+    "four visits": np.resize([2.0, 4, 6, 8], 200),
+    "two visits": np.resize([4.0, 8], 200),
+    "uneven visits": np.resize([0.2, 0.4, 0.6, 1.2, 2.4, 8], 200),
+    "heaped on the closing date": np.where(SPREAD > 0.8, 8, 10 * SPREAD**2 + 1.5 * SPREAD),
+}
+
+
+def runaway_gain(times):
+    """The most that the log hazard can gain at the events, while it rises at no node of the integral."""
+    event = joint(V.assign(t=V["t"] / 1000), S.assign(end=times, status="dead"))._spec.events["death"]
+    nodes = np.unique(Panels(event.baseline, event.spells, event.options.nodes).clock[:-1])
+    at_events, at_nodes = event.baseline.matrix(times).mean(axis=0), event.baseline.matrix(nodes)
+    return -linprog(-at_events, at_nodes, np.zeros(len(nodes)), bounds=(-1, 1)).fun
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_ties_leave_the_likelihood_bounded(name, monkeypatch):
+    assert runaway_gain(TIMES[name]) < 1e-5
+    monkeypatch.setattr("pymc_jm.model.baselines.HEAVY_TIE", np.inf)
+    assert runaway_gain(TIMES[name]) > 1e-4
+
+
+SEEDS = {
+    "four event times": 168,
+    "events heaped on the closing date": 91,
+    "one visit, and a residual SD near zero": 97,
+    "one visit, and a binary marker": 7,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SEEDS)
+def test_default_fit_converges(kind):
+    found = attempt(SEEDS[kind])
+    assert not found["warned"]
+    assert found["r_hat"] <= 1.01
+    assert found["ess"] >= 400

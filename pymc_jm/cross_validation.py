@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_jm.errors import ConvergenceWarning, DataError
+from pymc_jm.errors import ConvergenceWarning, DataError, InterruptWarning
 from pymc_jm.model.options import Event
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.tables import as_frame, subject_ids
@@ -50,6 +50,7 @@ def _assess_fold(
     """Warnings are returned, since those of another process would not be seen."""
     with _ONE_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("error", InterruptWarning)  # a truncated fit must not be scored
         model = build(**training)
         idata = model.fit(**{"cores": 1, "quiet": True, "random_seed": task["random_seed"]} | fit)
         intervals = {name: getattr(event, "data", None) for name, event in held_out["events"].items()}

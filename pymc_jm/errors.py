@@ -19,3 +19,7 @@ class ResultError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """The chains cannot be trusted yet."""
+
+
+class InterruptWarning(UserWarning):
+    """The result has fewer draws than were asked for."""

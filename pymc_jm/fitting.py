@@ -1,8 +1,8 @@
-"""`pm.sample` with the defaults, resuming and checks that `JointModel.fit` adds."""
+"""`pm.sample` with the defaults, resuming and checkpoints that `JointModel.fit` adds."""
 
-import logging
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,15 +15,13 @@ from pymc.step_methods import BlockedStep
 from pymc.util import get_random_generator
 from threadpoolctl import threadpool_limits
 
-from pymc_jm.errors import ConvergenceWarning, ResultError
+from pymc_jm.errors import InterruptWarning, ResultError
 from pymc_jm.extension import Compiled, subject_variables
 from pymc_jm.memory import refuse_beyond_memory
-from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics, small_variables
 from pymc_jm.sampling.methods import MetropolisStep, steps
 from pymc_jm.traces import Callback, Checkpoint, ReusableTrace, stop_after_interrupt
 
-DRAWS, MAX_DRAWS, RETUNE = 1000, 8000, 150
-CRAWLING = 20  # draws for each effective one, past which long paths are cheaper than more draws
+RETUNE = 150
 MAX_STORED_EFFECTS = 40_000_000  # values; PyMC holds them twice, in 640 MB
 GROUPS = "posterior", "sample_stats"
 
@@ -32,7 +30,7 @@ class Fitter:
     def __init__(self, model: pm.Model, compiled: Compiled) -> None:
         self.model, self._cached = model, compiled
         self._subjects, self._effects = (len(model.coords[dim]) for dim in ("subject", "effect"))
-        self._was_interrupted = False
+        self.was_interrupted = False
 
     def _default_steps(self, options: dict[str, Any], searches: bool) -> Sequence[BlockedStep]:
         tuning = {name: options.pop(name) for name in ("target_accept", "sweeps") if name in options}
@@ -61,7 +59,8 @@ class Fitter:
 
         return self._cached(tuple(names), build)
 
-    def _default_names(self, total_draws: int) -> list[str]:
+    def default_names(self, chains: int, draws: int, tune: int | None = None) -> list[str]:
+        total_draws = _with_warm_up(chains, draws, tune)
         keeps_b = self._subjects * self._effects * total_draws <= MAX_STORED_EFFECTS
         return [v.name for v in self.model.unobserved_RVs if v.name != "b" or keeps_b]
 
@@ -80,18 +79,18 @@ class Fitter:
         )
 
     def fit(self, draws: int, resume: xr.DataTree | None, options: dict[str, Any]) -> xr.DataTree:
-        idata = self._sample(draws, resume, options)
+        idata = self.sample(draws, resume, options)
         return idata if resume is None else _extended(resume, idata)
 
-    def _sample(
+    def sample(
         self, draws: int, after: xr.DataTree | None, options: dict[str, Any], *callbacks: Callback
     ) -> xr.DataTree:
         options = dict(options) if after is None else self._resuming(after, options)
         chains = options.setdefault("chains", 4)
         options.setdefault("cores", min(chains, os.cpu_count() or 1))
-        total_draws = chains * (draws + (options.get("tune") or MetropolisStep.default_tune_steps))
-        options.setdefault("var_names", self._default_names(total_draws))
-        self._refuse_too_large(total_draws, options)
+        options.setdefault("var_names", self.default_names(chains, draws, options.get("tune")))
+        self._refuse_too_large(_with_warm_up(chains, draws, options.get("tune")), options)
+        has_long_paths = options.get("long_paths")
         if "step" not in options and "nuts_sampler" not in options:
             # Without its effects, a chain cannot go on from where it was, only from near there.
             options["step"] = self._default_steps(
@@ -105,11 +104,15 @@ class Fitter:
         # Matrices here are small, and BLAS threads would only compete with the other chains.
         with threadpool_limits(1):
             idata = pm.sample(draws, model=self.model, compute_convergence_checks=False, **options)
+        if has_long_paths:  # so that a resumed run has them too
+            idata["posterior"].attrs["long_paths"] = 1
         sizes = idata["posterior"].sizes
         if (sizes["chain"], sizes["draw"]) != (chains, draws):
-            self._was_interrupted = True
+            self.was_interrupted = True
             kept = f"{sizes['chain']} chain(s) of {sizes['draw']} draws"
-            warnings.warn(f"Sampling was interrupted, and {kept} were kept.", stacklevel=4)
+            warnings.warn(
+                f"Sampling was interrupted, and {kept} were kept.", InterruptWarning, stacklevel=4
+            )
         return idata
 
     def fit_with_checkpoints(
@@ -123,9 +126,7 @@ class Fitter:
         if "nuts_sampler" in options or "trace" in options or isinstance(options.get("initvals"), list):
             raise ResultError("`checkpoint` takes no `nuts_sampler`, `trace` or list of `initvals`.")
         everyone = range(chains := options.get("chains", 4))
-        names = options.get("var_names") or self._default_names(
-            chains * (draws + MetropolisStep.default_tune_steps)
-        )
+        names = options.get("var_names") or self.default_names(chains, draws, options.get("tune"))
 
         def saved() -> dict[int, xr.DataTree]:
             stretches = {k: found for k in everyone if (found := checkpoint.stretches(k))}
@@ -151,7 +152,7 @@ class Fitter:
                 after = _joined([earlier[k].isel(draw=[-1]) for k in group], "chain")
                 own = {name: x for name, x in own.items() if name not in ("initvals", "var_names")}
             counts = [lengths[k] for k in group]
-            run = self._sample(draws - min(counts), after, own, checkpoint.writer(group, counts))
+            run = self.sample(draws - min(counts), after, own, checkpoint.writer(group, counts))
             if run["posterior"].sizes["chain"] * run["posterior"].sizes["draw"] < len(group) * (
                 draws - min(counts)
             ):
@@ -159,40 +160,6 @@ class Fitter:
                     f"Call `fit` again to go on from the draws in {checkpoint.folder}."
                 )
         return _joined([run.isel(draw=slice(draws)) for run in saved().values()], "chain")
-
-    def checked(self, idata: xr.DataTree, options: dict[str, Any], may_go_on: bool) -> xr.DataTree:
-        """Sample on while that can bring the chains to convergence, and warn if it has not."""
-        may_go_on &= not options.keys() & {"step", "nuts_sampler", "trace"}
-        later = {name: x for name, x in options.items() if name not in ("initvals", "var_names", "tune")}
-        while True:
-            table = diagnostics(rows := self._population(idata))
-            findings = " ".join(map(str, chain_findings(rows, table)))
-            (chains, draws, _), ess = rows.shape, table[["ess_bulk", "ess_tail"]].min(axis=None)
-            if not (findings and may_go_on and chains > 1) or self._was_interrupted:
-                break
-            if ess * CRAWLING < chains * draws and "long_paths" not in later:
-                # Such draws would take many good ones to outweigh, so they count as warm-up.
-                _announce("The chains crawl, so they go on afresh with `long_paths`.", options)
-                later["long_paths"] = True
-                fresh = self._sample(DRAWS, idata, later | {"tune": MetropolisStep.default_tune_steps})
-                idata = idata if self._was_interrupted else fresh
-            elif draws < MAX_DRAWS and ess * MAX_DRAWS / draws > MIN_ESS:
-                _announce(f"Not converged after {draws} draws, so going on.", options)
-                if "b" not in (options.get("var_names") or self._default_names(2 * chains * draws)):
-                    idata["posterior"] = idata["posterior"].to_dataset().drop_vars("b", errors="ignore")
-                idata = self.fit(draws, idata, later)
-            else:
-                break
-        if findings:
-            warnings.warn(f"The fit has not converged. {findings}", ConvergenceWarning, stacklevel=3)
-        return idata
-
-    def _population(self, idata: xr.DataTree) -> xr.DataArray:
-        """The free parameters, and whatever else is small."""
-        posterior, effects = idata["posterior"].to_dataset(), subject_variables(self.model)
-        names = {rv.name for rv in self.model.free_RVs if rv not in effects}
-        names.update(small_variables(posterior))
-        return as_rows(posterior[[name for name in posterior if name in names] or list(posterior)])
 
     def _resuming(self, idata: xr.DataTree, options: dict[str, Any]) -> dict[str, Any]:
         posterior = idata["posterior"].to_dataset()
@@ -213,21 +180,26 @@ class Fitter:
         free = [rv.name for rv in self.model.free_RVs if rv.name in last]
         # The earlier run may have had this same seed, and must not be repeated.
         seed = get_random_generator(options.get("random_seed")).integers(2**32)
+        place = zlib.crc32(b"".join(last[name].to_numpy().tobytes() for name in free))
+        has_long_paths = "long_paths" in posterior.attrs and not options.keys() & {
+            "step",
+            "nuts_sampler",
+        }
         return (
             {"tune": RETUNE}
+            | ({"long_paths": True} if has_long_paths else {})
             | options
             | {
                 "chains": chains,
                 "var_names": list(posterior),
                 "initvals": [{name: last[name].to_numpy()[c] for name in free} for c in range(chains)],
-                "random_seed": np.random.default_rng([seed, posterior.sizes["draw"]]),
+                "random_seed": np.random.default_rng([seed, posterior.sizes["draw"], place]),
             }
         )
 
 
-def _announce(message: str, options: dict[str, Any]) -> None:
-    if not options.get("quiet"):
-        logging.getLogger("pymc").info(message)
+def _with_warm_up(chains: int, draws: int, tune: int | None) -> int:
+    return chains * (draws + (tune or MetropolisStep.default_tune_steps))
 
 
 def _joined(runs: Sequence[xr.DataTree], dim: str) -> xr.DataTree:

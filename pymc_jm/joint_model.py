@@ -12,11 +12,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_jm.converging import DRAWS, checked
 from pymc_jm.cross_validation import cross_validate
 from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ModelError, ResultError
 from pymc_jm.extension import Compiled, refuse_extended, subject_variables
-from pymc_jm.fitting import DRAWS, Fitter
+from pymc_jm.fitting import Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
 from pymc_jm.model.description import KEY, check_result, describe, in_words, stamp
@@ -154,7 +155,7 @@ class JointModel(Predictions):
         else:
             raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
         if compute_convergence_checks:
-            idata = fitter.checked(idata, options, may_go_on)
+            idata = checked(fitter, idata, options, may_go_on)
         idata["posterior"].attrs[KEY] = self._description
         return idata
 

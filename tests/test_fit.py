@@ -85,14 +85,29 @@ def test_default_run_goes_on_until_it_converges(model, monkeypatch):
 
 def test_crawling_chains_go_on_afresh_with_long_paths(model, idata, monkeypatch):
     monkeypatch.setattr("pymc_jm.joint_model.DRAWS", 20)
-    monkeypatch.setattr("pymc_jm.fitting.DRAWS", 600)
-    monkeypatch.setattr("pymc_jm.fitting.CRAWLING", 0)
+    monkeypatch.setattr("pymc_jm.converging.DRAWS", 600)
+    monkeypatch.setattr("pymc_jm.converging.CRAWLING", 0)
     with mock.patch.object(LongPath, "lengthen", autospec=True) as tuned:
         fresh = model.fit(chains=2, cores=1, **QUICK)
     assert tuned.call_count >= 2
     assert fresh.posterior.sizes["draw"] % 600 == 0
+    assert fresh.posterior.attrs["long_paths"]
     names = [name for name in idata.posterior if name not in ("b", "random_corr")]
     assert_agree(*(az.summary(fit, var_names=names, round_to="none") for fit in (fresh, idata)))
+
+
+def interrupt_later_warm_up(trace, draw):
+    if trace.draws < 1300:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("options", [{"callback": interrupt_later_warm_up}, {"var_names": ["y_sigma"]}])
+@pytest.mark.filterwarnings("ignore::pymc_jm.ConvergenceWarning")
+def test_draws_are_kept_if_the_run_cannot_go_on(model, monkeypatch, options):
+    monkeypatch.setattr("pymc_jm.reports.convergence.MIN_ESS", 10_000)
+    with pytest.warns(UserWarning, match="the draws so far were kept"):
+        kept = model.fit(chains=2, cores=1, **options | QUICK)
+    assert kept.posterior["y_sigma"].shape == (2, 1000)
 
 
 @pytest.mark.parametrize("store", ["netcdf", "zarr"])

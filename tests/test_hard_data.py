@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from robustness import attempt
 from scipy.optimize import linprog
-from support import joint, trial
+from support import EVENT, joint, trial
 
+import pymc_jm as jm
 from pymc_jm.model.panels import Panels
 
 V, S = trial(200)
@@ -31,6 +32,21 @@ def test_ties_leave_the_likelihood_bounded(name, monkeypatch):
     assert runaway_gain(TIMES[name]) < 1e-5
     monkeypatch.setattr("pymc_jm.model.baselines.HEAVY_TIE", np.inf)
     assert runaway_gain(TIMES[name]) > 1e-4
+
+
+def knots(times, event=EVENT):
+    model = joint(V.assign(t=V["t"] / 1000), S.assign(end=times, status="dead"), event=event)
+    return model._spec.events["death"].baseline.knots
+
+
+def test_ties_count_within_a_stratum_and_up_to_rounding():
+    tied = TIMES["four visits"]
+    one_arm_tied = np.where(S["arm"] == "a", tied, 8 * SPREAD)
+    assert len(knots(one_arm_tied)) == 10
+    np.testing.assert_allclose(knots(one_arm_tied, f"{EVENT} + strata(arm)"), knots(tied))
+    np.testing.assert_allclose(knots(tied + 1e-13 * SPREAD), knots(tied))
+    with pytest.raises(jm.FormulaError, match="no shape to find"):
+        knots(5.0)
 
 
 SEEDS = {

@@ -118,6 +118,7 @@ def attempt(seed: int) -> dict[str, Any]:
         "slowest": " ".join(ess.idxmin()),
         "warned": any(warning.category is jm.ConvergenceWarning for warning in caught),
         "draws": idata.posterior.sizes["draw"],
+        "long paths": "long_paths" in idata.posterior.attrs,
         "seconds": time.process_time() - start,
     }
 

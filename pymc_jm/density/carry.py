@@ -99,7 +99,7 @@ def temper_carry(target: Target, draws: Array) -> None:
     """Limit how much the curvature grows over these draws of x.
 
     Where a subject's curvature is near zero, as between two modes, its relative growth means nothing.
-    Along a log scale, such as a residual SD's, growth up to the first power is real however far it goes.
+    Along a log or logit scale, growth up to the first power is kept, since a residual SD's is real.
     """
     fitted = target.approximation
     is_scale = np.isin(fitted.followed, np.flatnonzero(target.is_logarithmic))

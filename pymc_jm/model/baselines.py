@@ -4,11 +4,14 @@ from collections.abc import Collection, Sequence
 from numbers import Real
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.interpolate import BSpline
 
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.follow_up import Spells
+from pymc_jm.model.follow_up import ROUNDING, Spells
 from pymc_jm.model.quadrature import gauss_legendre
+
+type Knots = int | Sequence[float] | None
 
 MAX_SEGMENTS = 100
 HEAVY_TIE = 5  # events at one time
@@ -21,7 +24,7 @@ class Baseline:
     takes_knots = False
     fractions: tuple[float, ...] = ()  # of each interval's end, at which panels end as at `breaks`
 
-    def __init__(self, spells: Spells, knots: int | Sequence[float] | None) -> None:
+    def __init__(self, spells: Spells, knots: Knots, event_strata: ArrayLike = 0) -> None:
         at_risk = spells.stop > spells.start
         self.first, self.last = spells.start[at_risk].min(), spells.stop.max()
         self.knots = np.array([self.first, self.last])
@@ -34,7 +37,7 @@ class Baseline:
     def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
         raise NotImplementedError
 
-    def _place_knots(self, event_times: np.ndarray, knots: int | Sequence[float] | None) -> np.ndarray:
+    def _place_knots(self, event_times: np.ndarray, knots: Knots) -> np.ndarray:
         problem = f"`knots` must be 1 to {MAX_SEGMENTS} segments, or as many increasing times: {knots!r}"
         if knots is None or isinstance(knots, int | np.integer):
             if knots is not None and not 1 <= knots <= MAX_SEGMENTS:
@@ -104,30 +107,54 @@ class Spline(Baseline):
     degree = 2
     takes_knots = True
 
-    def __init__(self, spells: Spells, knots: int | Sequence[float] | None) -> None:
+    def __init__(self, spells: Spells, knots: Knots, event_strata: ArrayLike = 0) -> None:
+        is_exact = spells.happened & (
+            True if spells.earliest is None else spells.earliest >= spells.stop
+        )
+        strata = np.broadcast_to(event_strata, spells.happened.sum())[is_exact[spells.happened]]
+        self._times_by_stratum = [spells.stop[is_exact][strata == k] for k in np.unique(strata)]
         super().__init__(spells, knots)
-        # Events heaped on the closing date pull the hazard up so steeply that it would hide between
-        # the last node and the event, and the computed likelihood would have no bound.
-        width = self.last - self.knots[self.knots < self.last][-1]
-        early = (self.last - spells.stop[spells.happened]) / width
-        is_heaped = (early < 0.1).sum() >= max(HEAVY_TIE, (early < 1).sum() / 2)
-        self._closing_breaks = self.last - width * np.array([0.3, 0.03] if is_heaped else [])
 
     def default_knots(self, event_times: np.ndarray, segments: int | None) -> np.ndarray:
         knots = np.linspace(self.first, self.last, (segments or 9) + 1)
-        times, tied = np.unique(event_times, return_counts=True)
-        if segments or tied.max() < HEAVY_TIE:
+        for times in [] if segments else self._times_by_stratum:
+            knots = self._without_room_to_spike(knots, times)
+        return knots
+
+    def _without_room_to_spike(self, knots: np.ndarray, event_times: np.ndarray) -> np.ndarray:
+        """The likelihood has no bound if the spline can spike at a tied time.
+
+        It can beside a segment without events, or with as many segments as there are times.
+        """
+        fractions = np.round(event_times / self.last / ROUNDING)
+        _, firsts, tied = np.unique(fractions, return_index=True, return_counts=True)
+        if tied.max() < HEAVY_TIE:
             return knots
-        # The likelihood has no bound if the spline can spike at a tied time, as it can beside an
-        # empty segment or with as many segments as times.
-        closing = np.unique(np.searchsorted(knots, times))[:-1]
-        return np.r_[self.first, knots[closing[: max(len(times) - 2, 0)]]]
+        if len(tied) == 1:
+            raise FormulaError(
+                f"All {tied[0]} events of a stratum are at time {event_times[0]:g}, so a spline has no "
+                "shape to find. Use interval censoring, or baseline='exponential'."
+            )
+        closing = np.unique(np.searchsorted(knots, event_times[firsts]))[:-1]
+        return np.r_[self.first, knots[closing[: len(tied) - 2]], self.last]
+
+    def _closing_breaks(self) -> np.ndarray:
+        """Events heaped on the closing date pull the hazard up steeply.
+
+        Without shorter panels, it could grow without bound between the last node and the event.
+        """
+        width = self.last - self.knots[self.knots < self.last][-1]
+        is_heaped = any(
+            (early < 0.1).sum() >= max(HEAVY_TIE, (early < 1).sum() / 2)
+            for early in ((self.last - times) / width for times in self._times_by_stratum)
+        )
+        return self.last - width * np.array([0.3, 0.03] if is_heaped else [])
 
     def breaks(self) -> np.ndarray:
         # A panel spans up to three segments, so few coefficients are active in it.
         times, thirds = np.r_[self.knots[::3], self.knots[-1]], self._thirds()
         apart = np.abs(thirds[:, None] - times).min(axis=1) > 1e-6 * self.last
-        return np.r_[times, thirds[apart], self._closing_breaks]
+        return np.r_[times, thirds[apart], self._closing_breaks()]
 
 
 class Weibull(Baseline):

@@ -62,8 +62,6 @@ class EventModel:
             seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
             raise DataError(f"There are no events: `{status}` is never true, with values {seen}.")
         self.spells = spells = spells.restarting() if options.recurrent == "gap" else spells
-        spanned = spells.from_zero() if from_zero else spells.on_clock
-        self.baseline = BASELINES[options.baseline](spanned, options.knots)
         self.event_times = spells.on_clock.stop[spells.happened]
 
         # One row for each stretch of constant covariates fixes levels, centring and priors.
@@ -83,6 +81,8 @@ class EventModel:
                 f"{name!r} has {len(self.strata)} strata; at most {MAX_STRATA} are supported."
             )
         self.event_strata = self._stratum(rows.frame)[self.ends_in_event]
+        spanned = spells.from_zero() if from_zero else spells.on_clock
+        self.baseline = BASELINES[options.baseline](spanned, options.knots, self.event_strata)
 
         self.associations = Associations(formula, self.design, links.predictors, links.frailties, stop)
         self.covariates, self.terms = self.associations.covariates, self.associations.terms

@@ -8,6 +8,7 @@ import xarray as xr
 from rich.progress import track
 
 from pymc_jm.errors import DataError, ResultError
+from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Values
 from pymc_jm.prediction.effects import HistoryLikelihood
@@ -17,7 +18,6 @@ type Quantities = Callable[[Values, np.ndarray], Mapping[str, np.ndarray]]
 type Prepare = Callable[[Histories, np.ndarray], Quantities]
 
 BATCH = 1000  # subjects, which bounds the working memory
-MAX_RESULT_BYTES = 8e9
 
 
 def thinned(spec: Specification, posterior: xr.Dataset, draws: int | None) -> xr.Dataset:
@@ -103,6 +103,7 @@ class Predictor:
 
 
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:
-    if (size := 8 * np.prod(shape, dtype=float)) > MAX_RESULT_BYTES:
-        raise DataError(f"The result would take {size / 1e9:.0f} GB. Ask for fewer `draws` or times.")
+    refuse_beyond_memory(
+        8 * np.prod(shape, dtype=float), "The result", "Ask for fewer `draws` or times."
+    )
     return np.empty(shape)

@@ -1,0 +1,71 @@
+"""Checking a fit's chains, and sampling on while that can bring them to convergence."""
+
+import logging
+import warnings
+from typing import Any
+
+import pymc as pm
+import xarray as xr
+
+from pymc_jm.errors import ConvergenceWarning
+from pymc_jm.extension import subject_variables
+from pymc_jm.fitting import Fitter
+from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics, small_variables
+from pymc_jm.sampling.methods import MetropolisStep
+
+DRAWS, MAX_DRAWS = 1000, 8000
+CRAWLING = 20  # draws for each effective one, past which long paths are cheaper than more draws
+CURABLE = "chains disagree", "few effective draws"
+
+
+def checked(fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], may_go_on: bool) -> xr.DataTree:
+    """The result, carried on if need be. It warns if the chains still cannot be trusted."""
+    may_go_on &= not options.keys() & {"step", "nuts_sampler", "trace"}
+    while True:
+        table = diagnostics(rows := _population(fitter.model, idata))
+        findings = list(chain_findings(rows, table))
+        if not (may_go_on and any(f.fault in CURABLE for f in findings)) or fitter.was_interrupted:
+            break
+        try:
+            longer = _carried_on(fitter, idata, options, table[["ess_bulk", "ess_tail"]].min(axis=None))
+        except (KeyboardInterrupt, ValueError) as error:  # PyMC's answer to an interrupted warm-up too
+            warnings.warn(f"Sampling stopped, and the draws so far were kept. {error}", stacklevel=3)
+            break
+        if longer is None:
+            break
+        idata = longer
+    if findings:
+        detail = " ".join(map(str, findings))
+        warnings.warn(f"The fit has not converged. {detail}", ConvergenceWarning, stacklevel=3)
+    return idata
+
+
+def _carried_on(
+    fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], ess: float
+) -> xr.DataTree | None:
+    """A longer or better run, or None if no run within the limits would do."""
+    posterior = idata["posterior"].to_dataset()
+    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
+    later = {name: x for name, x in options.items() if name not in ("initvals", "var_names", "tune")}
+    announce = (lambda _: None) if options.get("quiet") else logging.getLogger("pymc").info
+    if ess * CRAWLING < chains * draws and "long_paths" not in options | posterior.attrs:
+        announce("The chains crawl, so they go on afresh with `long_paths`.")
+        # Such draws would take many good ones to outweigh, so they count as warm-up.
+        later |= {"long_paths": True, "tune": MetropolisStep.default_tune_steps}
+        fresh = fitter.sample(DRAWS, idata, later)
+        return None if fitter.was_interrupted else fresh
+    if not (draws < MAX_DRAWS and ess * MAX_DRAWS / draws > MIN_ESS):
+        return None
+    announce(f"Not converged after {draws} draws, so going on.")
+    if "b" not in (options.get("var_names") or fitter.default_names(chains, 2 * draws)):
+        idata = idata.copy()
+        idata["posterior"] = posterior.drop_vars("b", errors="ignore")
+    longer = fitter.fit(draws, idata, later)
+    return None if longer is idata else longer
+
+
+def _population(model: pm.Model, idata: xr.DataTree) -> xr.DataArray:
+    """The free parameters, and whatever else is small."""
+    posterior, effects = idata["posterior"].to_dataset(), subject_variables(model)
+    names = {rv.name for rv in model.free_RVs if rv not in effects} | set(small_variables(posterior))
+    return as_rows(posterior[[name for name in posterior if name in names] or list(posterior)])

@@ -1,7 +1,6 @@
 """Default fits of random models to awkward random data. `docs/calibration.md` gives the method."""
 
 import argparse
-import faulthandler
 import time
 import warnings
 from pathlib import Path
@@ -15,7 +14,7 @@ from simulator import Array, event_times
 
 import pymc_jm as jm
 
-HANG = 1200  # seconds
+PATIENCE = 600  # CPU seconds, after which a fit is interrupted and counts as unconverged
 MARKERS = {
     "line": {"y": "y ~ t + x + (t | id)"},
     "level": {"y": "y ~ t + x + (1 | id)"},
@@ -104,12 +103,15 @@ def problem(seed: int) -> tuple[jm.JointModel, dict[str, Any]]:
 
 
 def attempt(seed: int) -> dict[str, Any]:
-    faulthandler.dump_traceback_later(HANG, exit=True)
     start, (model, settings) = time.process_time(), problem(seed)
+
+    def watch(**_: object) -> None:
+        if time.process_time() - start > PATIENCE:
+            raise KeyboardInterrupt
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        idata = model.fit(cores=1, quiet=True, random_seed=seed)
-    faulthandler.cancel_dump_traceback_later()
+        idata = model.fit(cores=1, quiet=True, random_seed=seed, callback=watch)
     summary = model.summary(idata)
     ess = summary[["ess_bulk", "ess_tail"]].min(axis=1, skipna=False).fillna(0)
     return settings | {
@@ -129,7 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[200], help="the arguments of `range`")
     arguments = parser.parse_args()
     rows = run_missing(arguments.folder, range(*arguments.seeds), attempt)
-    failed = rows["warned"] | (rows["r_hat"] > 1.01) | (rows["ess"] < 400)
+    failed = rows["warned"] | (rows["r_hat"] > 1.01) | (rows["ess"] < 400) | (rows["seconds"] > PATIENCE)
     print(rows[failed].T.to_string())
     print(f"{len(rows)} fits, {failed.sum()} unconverged, {(failed & ~rows['warned']).sum()} silently")
     print(rows[["draws", "seconds"]].describe(percentiles=[0.5, 0.9]).round(1))

@@ -81,7 +81,7 @@ def test_recovery_and_every_task(name):
     assert predicted.equals(model.predict_event(idata, times=[4, 6, 8], **window))
     assert (predicted["risk"].diff("time") >= 0).all()
     assert 0.05 < predicted["risk"].max("event").mean() < 0.6
-    assert np.isfinite(model.predict_marker(idata, times=[5], **window).to_array()).all()
+    assert np.isfinite(model.predict_marker(idata, times=[5], **window).to_dataarray()).all()
     assert np.isfinite(model.standardised_survival(idata, [5], draws=4)["survival"]).all()
     assert np.isfinite(model.fitted_curves(idata, [1, 5], draws=4)["hazard"]).all()
     checks = model.sample_posterior_predictive(idata, draws=20, **QUIETLY)

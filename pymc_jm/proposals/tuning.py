@@ -28,4 +28,4 @@ def worst_autocorrelation(draws: list[np.ndarray]) -> float:
     if len(draws) < 50:
         return 0.0
     correlations = 1 - (np.diff(draws, axis=0) ** 2).mean(0) / (2 * np.var(draws, axis=0))
-    return float(np.nan_to_num(correlations).max())
+    return float(np.nan_to_num(correlations).max(initial=-1))

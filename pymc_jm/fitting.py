@@ -181,10 +181,8 @@ class Fitter:
         # The earlier run may have had this same seed, and must not be repeated.
         seed = get_random_generator(options.get("random_seed")).integers(2**32)
         place = zlib.crc32(b"".join(last[name].to_numpy().tobytes() for name in free))
-        has_long_paths = "long_paths" in posterior.attrs and not options.keys() & {
-            "step",
-            "nuts_sampler",
-        }
+        has_own_sampler = options.keys() & {"step", "nuts_sampler"}
+        has_long_paths = "long_paths" in posterior.attrs and not has_own_sampler
         return (
             {"tune": RETUNE}
             | ({"long_paths": True} if has_long_paths else {})

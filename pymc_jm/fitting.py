@@ -152,10 +152,8 @@ class Fitter:
                 after = _joined([earlier[k].isel(draw=[-1]) for k in group], "chain")
                 own = {name: x for name, x in own.items() if name not in ("initvals", "var_names")}
             counts = [lengths[k] for k in group]
-            run = self.sample(draws - min(counts), after, own, checkpoint.writer(group, counts))
-            if run["posterior"].sizes["chain"] * run["posterior"].sizes["draw"] < len(group) * (
-                draws - min(counts)
-            ):
+            self.sample(draws - min(counts), after, own, checkpoint.writer(group, counts))
+            if self.was_interrupted:
                 raise KeyboardInterrupt(
                     f"Call `fit` again to go on from the draws in {checkpoint.folder}."
                 )

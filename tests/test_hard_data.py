@@ -1,4 +1,4 @@
-"""Each kind of data on which the robustness study has seen a default fit fail."""
+"""Hard kinds of data from the robustness study, which default fits must handle."""
 
 import numpy as np
 import pytest
@@ -19,9 +19,14 @@ TIMES = {
 }
 
 
+def event_model(times, event=EVENT):
+    model = joint(V.assign(t=V["t"] / 1000), S.assign(end=times, status="dead"), event=event)
+    return model._spec.events["death"]
+
+
 def runaway_gain(times):
     """The most that the log hazard can gain at the events, while it rises at no node of the integral."""
-    event = joint(V.assign(t=V["t"] / 1000), S.assign(end=times, status="dead"))._spec.events["death"]
+    event = event_model(times)
     nodes = np.unique(Panels(event.baseline, event.spells, event.options.nodes).clock[:-1])
     at_events, at_nodes = event.baseline.matrix(times).mean(axis=0), event.baseline.matrix(nodes)
     return -linprog(-at_events, at_nodes, np.zeros(len(nodes)), bounds=(-1, 1)).fun
@@ -35,8 +40,7 @@ def test_ties_leave_the_likelihood_bounded(name, monkeypatch):
 
 
 def knots(times, event=EVENT):
-    model = joint(V.assign(t=V["t"] / 1000), S.assign(end=times, status="dead"), event=event)
-    return model._spec.events["death"].baseline.knots
+    return event_model(times, event).baseline.knots
 
 
 def test_ties_count_within_a_stratum_and_up_to_rounding():

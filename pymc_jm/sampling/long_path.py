@@ -39,10 +39,8 @@ class LongPath:
             return at.u + drift * reach * momentum
 
         # The shorter angles get into a funnel's neck.
-        angle, leaps = (
-            self._angle.size * rng.uniform(0.4, 1.2),
-            round(self.leaps * rng.uniform(0.5, 1.5)),
-        )
+        angle = self._angle.size * rng.uniform(0.4, 1.2)
+        leaps = round(self.leaps * rng.uniform(0.5, 1.5))
         path = guide.follow(state, rng.standard_normal(len(state.x)), angle, leaps, leap_effects)
         log_proposal = path.log_correction + kinetic - (momentum**2).sum() / 2
         ratio = self._parameters.ratio(state, path.end, log_proposal)

@@ -7,6 +7,7 @@ import pytest
 from support import PYTHON_MODE
 
 import pymc_jm as jm
+from pymc_jm.density.carry import fit_carry, temper_carry
 from pymc_jm.density.modes import concave
 from pymc_jm.proposals import RandomWalk
 
@@ -71,6 +72,7 @@ def test_carried_density(effects):
     step.setup_chain(np.random.default_rng(0), 1, 0)
     point, _ = step.step(model.initial_point())
     target = step.target
+    target.approximation.noise_share[:] = np.random.default_rng(2).random(target.shape)
     state = target.read(point)
     assert len(target.approximation.followed) > 0
     for name, value in target.write(state, point).items():
@@ -150,3 +152,19 @@ def test_huge_curvature_in_one_direction_keeps_a_cholesky_factor():
     precision = concave(1e20 * direction @ direction.mT, np.ones(3)) + np.eye(3)
     factor = np.linalg.cholesky(precision)
     np.testing.assert_allclose(factor @ factor.mT, 1e20 * direction @ direction.mT, rtol=1e-6)
+
+
+def test_carry_follows_a_normal_marker_far_down_its_residual_sd():
+    with pm.Model() as model:
+        b, mean = pm.Normal("b", shape=N), pm.Normal("mean")
+        pm.Normal("y", mean + b[WHO], pm.HalfNormal("sigma"), observed=Y)
+    target = jm.steps(b, model=model, **PYTHON_MODE)[0].target
+    anchor, u = np.array([0.0, -1.0]), np.zeros((1, N))
+    fit_carry(target, anchor, target.evaluate(anchor, u))
+
+    def distance_from_the_modes():
+        return np.abs(target.evaluate(np.array([0.5, -2.5]), u).subject_gradient).max()
+
+    assert distance_from_the_modes() > 2
+    temper_carry(target, anchor + RNG.normal(size=(20, 2)))
+    assert distance_from_the_modes() < 0.05

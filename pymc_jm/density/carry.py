@@ -92,11 +92,12 @@ def fit_carry(target: Target, x: Array, near: State, *, roughly: bool = False) -
         curvature=np.ascontiguousarray(curvature.transpose(1, 2, 0)),
         gradient=np.ascontiguousarray(finite(gradient).T),
         centre=np.ascontiguousarray(centre.T),
+        noise_share=np.zeros(target.shape),
     )
 
 
 def temper_carry(target: Target, draws: Array) -> None:
-    """Limit how much the curvature grows over these draws of x.
+    """Limit how much a fresh carry's curvature grows over these draws of x, and find what drives it.
 
     Where a subject's curvature is near zero, as between two modes, its relative growth means nothing.
     Along a log or logit scale, growth up to the first power is kept, since a residual SD's is real.
@@ -105,10 +106,16 @@ def temper_carry(target: Target, draws: Array) -> None:
     is_scale = np.isin(fitted.followed, np.flatnonzero(target.is_logarithmic))
     is_free = (fitted.followed < draws.shape[1]) & ~is_scale
     slopes = fitted.slopes.reshape(len(is_free), 2, *target.shape)
-    spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_free]], mode="r")
-    variance = sum(np.tensordot(row, slopes[is_free, 1], 1) ** 2 for row in spread) / len(draws)
-    removed = 1 - MAX_GROWTH / np.maximum(np.sqrt(variance), MAX_GROWTH)
+
+    def growth_variance(is_included: Array) -> Array:
+        spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_included]], mode="r")
+        squares = (np.tensordot(row, slopes[is_included, 1], 1) ** 2 for row in spread)
+        return sum(squares, np.zeros(target.shape)) / len(draws)
+
+    free, noise = growth_variance(is_free), growth_variance(is_scale)
+    removed = 1 - MAX_GROWTH / np.maximum(np.sqrt(free), MAX_GROWTH)
+    fitted.noise_share[:] = noise / (noise + free + 1e-12)
     for k, (shift, growth) in enumerate(slopes):
-        excess = growth - growth.clip(-1, 1) if is_scale[k] else removed * growth
-        shift += excess * fitted.gradient
-        growth -= excess
+        kept = growth.clip(-1, 1) if is_scale[k] else (1 - removed) * growth
+        shift += (growth - (1 + fitted.noise_share) * kept) * fitted.gradient  # so that dh/dt holds
+        growth[:] = kept

@@ -3,10 +3,11 @@
 With d = S z the scaled effects and t the parameters' offset from the anchor, a subject's data
 contribute roughly h'd - d'Ld / 2, where
 
-    L = E curvature E,    h = E (gradient + G t) + L centre,    E = diag(exp(W t)),
+    L = E curvature E,    h = E F (gradient + G t) + L centre,
+    E = diag(exp(W t)),   F = 1 + noise_share (E - 1),
 
-and each row of `slopes` holds a column of G, then of W. With K the prior precision of z
-and C C' = K + S'LS,
+and each row of `slopes` holds a column of G, then of W. F = E is exact for a residual SD, and
+F = 1 is the closer for a hazard. With K the prior precision of z and C C' = K + S'LS,
 
     z = C^-T (C^-1 S'h + u).
 
@@ -87,9 +88,9 @@ def _offsets(x: Array, rest: Array, anchor: Array, followed: Array) -> Array:
 
 @njit(**INNER)
 def _data_part(
-    offset: Array, slopes: Array, curvature: Array, gradient: Array, centre: Array
+    offset: Array, slopes: Array, curvature: Array, gradient: Array, centre: Array, noise_share: Array
 ) -> tuple[Array, Array, Array]:
-    """L, h, and for the gradient: E and dlog E / d(W t)."""
+    """L, h, and for the gradient: EF, dlog E / d(W t), and what F adds to dh / dlog E."""
     q, n = centre.shape
     flat = np.zeros(2 * q * n)
     for start in range(0, len(flat), CHUNK):
@@ -99,8 +100,7 @@ def _data_part(
             for i in range(at, at + min(CHUNK, np.uint64(len(flat) - start))):
                 flat[i] += weight * slopes[k, i]
     linear = flat.reshape(2 * q, n)
-    kept, shift = np.empty((2, q, n)), np.empty((q, n))
-    growth = kept[0]
+    kept, shift, growth = np.empty((3, q, n)), np.empty((q, n)), np.empty((q, n))
     for j in range(q):
         for i in range(n):
             # exp(4 asinh(x / 4)) is exp(x) to second order, and cannot overflow far from the anchor.
@@ -109,7 +109,10 @@ def _data_part(
             growth[j, i] = (x + hypotenuse) ** 4
             kept[1, j, i] = 1 / hypotenuse
         for i in range(n):
-            shift[j, i] = growth[j, i] * (gradient[j, i] + linear[j, i])
+            pull, both = gradient[j, i] + linear[j, i], noise_share[j, i] * growth[j, i] ** 2
+            kept[0, j, i] = (1 - noise_share[j, i]) * growth[j, i] + both
+            kept[2, j, i] = both * pull
+            shift[j, i] = kept[0, j, i] * pull
     precision = curvature.copy()
     for j in range(q):
         for k in range(q):
@@ -174,10 +177,11 @@ def carry(
     curvature: Array,
     gradient: Array,
     centre: Array,
+    noise_share: Array,
 ) -> tuple[Array, ...]:
     """z and log det dz/du, then what the gradient needs."""
     offset = _offsets(x, rest, anchor, followed)
-    precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre)
+    precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre, noise_share)
     root, mean, scaled = _posterior(scale, prior, precision, shift)
     z = mean.copy()
     _add_scaled(z.ravel(), 1.0, u.ravel())
@@ -263,6 +267,7 @@ def carry_gradient(
             _add_product(back, 1.0, precision[j, k], shift_bar[k])
         _add_product(growth_bar, 1.0, back, centre[j])
         _add_product(growth_bar, 1.0, shift_bar[j], shift[j])
+        _add_product(growth_bar, 1.0, shift_bar[j], kept[2, j])
         _multiply(growth_bar, kept[1, j])
         _add_product(linear_bar[j], 1.0, shift_bar[j], kept[0, j])
     x_bar, flat = np.zeros(len(x)), linear_bar.ravel()
@@ -285,5 +290,5 @@ class Carry(Kernel):
         return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 3, 3, 2, 3))]
 
     def context(self, inputs: Variables, outputs: Variables) -> Variables:
-        followed, _, slopes, _, _, centre = inputs[5:]
+        followed, _, slopes, _, _, centre, _ = inputs[5:]
         return [followed, slopes, centre, *outputs[2:]]

@@ -37,6 +37,7 @@ class Approximation(NamedTuple):
     curvature: np.ndarray
     gradient: np.ndarray
     centre: np.ndarray
+    noise_share: np.ndarray
 
 
 class State(NamedTuple):
@@ -185,6 +186,7 @@ class Target:
             curvature=np.zeros((q, q, n)),
             gradient=np.zeros((q, n)),
             centre=np.zeros((q, n)),
+            noise_share=np.zeros((q, n)),
         )
 
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:

@@ -136,7 +136,7 @@ class TargetGraph:
         )
         anchor, followed = pt.dvector("anchor"), pt.lvector("followed")
         arrays = [pt.dvector("prior"), pt.fmatrix("slopes"), pt.dtensor3("curvature")]
-        arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre")]
+        arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre"), pt.dmatrix("noise_share")]
         owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
         self.context = [anchor, followed, *arrays, *owners]
         z, log_det, *_ = Carry()(self.x, scale, self.u, self.rest_input, anchor, followed, *arrays)

@@ -87,9 +87,9 @@ def test_crawling_chains_go_on_afresh_with_long_paths(model, idata, monkeypatch)
     monkeypatch.setattr("pymc_jm.joint_model.DRAWS", 20)
     monkeypatch.setattr("pymc_jm.converging.DRAWS", 600)
     monkeypatch.setattr("pymc_jm.converging.CRAWLING", 0)
-    with mock.patch.object(LongPath, "lengthen", autospec=True) as tuned:
+    with mock.patch.object(LongPath, "__call__", autospec=True, side_effect=LongPath.__call__) as paths:
         fresh = model.fit(chains=2, cores=1, **QUICK)
-    assert tuned.call_count >= 2
+    assert paths.call_count >= 2 * 600
     assert fresh.posterior.sizes["draw"] % 600 == 0
     assert fresh.posterior.attrs["long_paths"]
     names = [name for name in idata.posterior if name not in ("b", "random_corr")]

@@ -5,6 +5,7 @@ mean change over independent replicates must be zero, and must not be once a ter
 """
 
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
@@ -14,7 +15,9 @@ from support import LIMIT, PYTHON_MODE
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
+from pymc_jm.proposals.halving import Path, halve_until_stable
 from pymc_jm.proposals.leaps import Warp, leap
+from pymc_jm.sampling import long_path
 from pymc_jm.sampling.moves import Outcome
 from pymc_jm.sampling.rule import Ratio
 
@@ -172,8 +175,11 @@ def test_invariant_only_with_every_term(case, monkeypatch):
 
 
 @pytest.mark.slow
-def test_long_path_alone_is_invariant_only_with_its_momenta(monkeypatch):
+@pytest.mark.parametrize("angle", [None, 1.6], ids=["as tuned", "mostly halved"])
+def test_long_path_alone_is_invariant_only_with_its_thermostats_jacobian(angle, monkeypatch):
     step = frozen_step("joint", long_paths=True)
+    if angle:
+        step.chain._long_path._angle.size = angle
     monkeypatch.setattr(
         type(step.chain), "_move", lambda self, move, state, *_: (state, Outcome(*[0] * 7))
     )
@@ -181,8 +187,34 @@ def test_long_path_alone_is_invariant_only_with_its_momenta(monkeypatch):
     assert drift < LIMIT
     assert movement > 0.3
 
-    monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
+    monkeypatch.setattr(long_path, "_leap", lambda *args, leap=long_path._leap: (leap(*args)[0], 0.0))
+    monkeypatch.setattr(long_path, "MAX_ERROR", np.inf)
     assert drift_and_movement(step, 3000, 2)[0] > LIMIT
+
+
+def test_a_thermostatted_leap_is_reversible_with_the_stated_jacobian():
+    def leapt(start):
+        u, momenta, reach = start[:1, None], start[1:].reshape(2, 1, 1).copy(), np.array([0.8])
+        u, opening = long_path._leap(u, -(u**3), momenta, reach, 0.0, 0.3, 0.5)
+        u, closing = long_path._leap(u, -(u**3), momenta, reach, 0.3, 0.0, 0.0)
+        return np.r_[u.ravel(), -momenta.ravel()], opening + closing
+
+    start = np.array([0.3, -1.5, 0.9])
+    end, log_jacobian = leapt(start)
+    np.testing.assert_allclose(leapt(end)[0], start)
+    jacobian = [(leapt(start + 1e-6 * axis)[0] - end) / 1e-6 for axis in np.eye(3)]
+    assert abs(log_jacobian) > 0.1
+    assert np.linalg.slogdet(jacobian)[1] == pytest.approx(log_jacobian, abs=1e-4)
+
+
+@pytest.mark.parametrize(("coarse_error_back", "is_reversible"), [(9.0, True), (0.0, False)])
+def test_a_halved_path_is_reversible_only_if_the_way_back_is_halved(coarse_error_back, is_reversible):
+    def follow(start, momentum, split):
+        error = 0.0 if split > 1 else 9.0 if momentum > 0 else coarse_error_back
+        return Path(start, start, momentum, error)
+
+    found = halve_until_stable(follow, SimpleNamespace(log_density=0.0), 1.0, tolerance=2, most=3)
+    assert (len(found.tries), found.is_reversible) == (2, is_reversible)
 
 
 def test_a_leap_that_bounces_off_zero_is_reversible_and_keeps_volume():

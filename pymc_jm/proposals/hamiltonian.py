@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from pymc_jm.density.differences import inverse_curvature_root, slope_exponent
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
+from pymc_jm.proposals.halving import Path, halve_until_stable
 from pymc_jm.proposals.leaps import Warp, leap, pulled_back, unwarped
 from pymc_jm.proposals.tuning import StepSize, ends_window, worst_autocorrelation
 
@@ -19,20 +19,8 @@ type Array = np.ndarray
 # crosses a heavy tail, at a higher price.
 TURN, LONG_TURN = 0.62 * math.pi, 1.3 * math.pi
 MAX_LEAPS = 24
-MAX_HALVINGS = 2
+MAX_HALVINGS, MAX_ERROR = 2, 4.0
 FAR = 8.0  # how far down a log scale stands for zero
-
-
-class Path(NamedTuple):
-    start: State
-    end: State
-    momentum: Array  # at the end
-    log_correction: float
-
-    @property
-    def is_stable(self) -> bool:
-        """Whether the energy is about conserved. A path and its reverse agree on this."""
-        return abs(self.end.log_density - self.start.log_density + self.log_correction) < 4
 
 
 class Hamiltonian(Proposal):
@@ -72,19 +60,15 @@ class Hamiltonian(Proposal):
         leaps = min(math.ceil(turn / self.step_size), MAX_LEAPS)
         angle = min(turn / leaps, self.step_size)
         momentum = rng.standard_normal(len(current.x))
-        # Where the curvature is far above its average a path is unstable, and the chain would stick.
-        # Halving the step is reversible if the way back needs as many halvings.
-        for halvings in range(MAX_HALVINGS + 1):
-            path = self.follow(current, momentum, angle / 2**halvings, leaps << halvings)
-            if path.is_stable:
-                break
-        self._path, self._halvings = path, halvings
-        end = path.end
-        if math.isfinite(end.log_density) and any(
-            self.follow(end, -path.momentum, angle / 2**k, leaps << k).is_stable for k in range(halvings)
-        ):
-            return end, -math.inf
-        return end, path.log_correction
+        tries, is_reversible = halve_until_stable(
+            lambda start, momentum, k: self.follow(start, momentum, angle / k, leaps * k),
+            current,
+            momentum,
+            MAX_ERROR,
+            MAX_HALVINGS,
+        )
+        self._path, self._was_halved = tries[-1], len(tries) > 1
+        return self._path.end, self._path.log_correction if is_reversible else -math.inf
 
     def follow(
         self,
@@ -92,26 +76,26 @@ class Hamiltonian(Proposal):
         momentum: Array,
         angle: float,
         leaps: int,
-        leap_effects: Callable[[State, float, float], Array] = lambda state, kick, drift: state.u,
+        leap_effects: Callable[[State, float, float, float], Array] = lambda state, *sizes: state.u,
     ) -> Path:
-        """`leap_effects` gives the next u, which by default stays still."""
+        """`leap_effects` gives the next u from the last leap's kick and the next's kick and drift."""
         kick, drift = math.tan(angle / 2), math.sin(angle)
         state, y, momentum = start, unwarped(start.x, *self.warp), momentum.copy()
         before = -momentum @ momentum / 2
         x, log_jacobian = leap(y, momentum, state.gradient, self.root, *self.warp, kick, drift)
-        before, u = before + log_jacobian, leap_effects(start, kick, drift)
+        before, u = before + log_jacobian, leap_effects(start, 0.0, kick, drift)
         for remaining in range(leaps - 1, -1, -1):
             state = self._target.evaluate(x, u)
             # Two half kicks meet between leaps. The path ends on one, with no drift.
             sizes = (2 * kick, drift) if remaining else (kick, 0.0)
             x, log_jacobian = leap(y, momentum, state.gradient, self.root, *self.warp, *sizes)
-            u = leap_effects(state, *sizes)
+            u = leap_effects(state, kick, sizes[0] - kick, sizes[1])
             if not math.isfinite(state.log_density):
                 break
         return Path(start, state, momentum, log_jacobian - momentum @ momentum / 2 - before)
 
     def tune(self, current: State, acceptance: float) -> None:
-        self._angle.update(0.0 if self._halvings else acceptance)
+        self._angle.update(0.0 if self._was_halved else acceptance)
         self._visited.append(current.x)
         if acceptance > 0.01:
             self._paths.append(np.array([[s.x, s.gradient] for s in self._path[:2]]))

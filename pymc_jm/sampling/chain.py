@@ -16,6 +16,7 @@ from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, Sub
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
 SHORT_TUNE = 150  # draws; a shorter warm-up refits the carry once, not twice
 MAX_SWEEPS = 8
+MAX_LEAPS = 64  # in a draw; a chain that needs more is better served by long paths
 MAX_PERIOD = 3  # sweeps from one move of the subjects to the next
 MAX_SURPRISES = 50  # in one move
 
@@ -48,7 +49,7 @@ class Chain:
         match self.moves:
             case [SubjectMove() as subjects, ParameterMove() as parameters] if long_paths:
                 self._long_path = LongPath(subjects, parameters)
-        self.sweeps, self._chooses_sweeps = sweeps or 1, sweeps is None
+        self.sweeps, self._chooses_sweeps = sweeps or 1, sweeps is None and not long_paths
         self.period = 1
         self.is_fitted = False
         self._swept = 0
@@ -127,14 +128,8 @@ class Chain:
 
     def _adapt(self, state: State, point: Point) -> State:
         self._window.append(state.x)
-        if self._count == self.tune:
-            # Aim to leave the slowest parameter about one effective draw in three.
-            correlation = worst_autocorrelation(self._window)
-            shortfall = (1 + correlation) / max(1 - correlation, 1e-3) / 2.5
-            if self._long_path:
-                self._long_path.lengthen(shortfall)
-            elif self._chooses_sweeps:
-                self.sweeps = int(np.clip(round(shortfall), 1, MAX_SWEEPS))
+        if self._count == self.tune and self._chooses_sweeps:
+            self._choose_sweeps()
         refits = (self.tune // 8, self.tune * 2 // 5) if self.tune >= SHORT_TUNE else (self.tune // 3,)
         if self.target.effects and self._count in refits:
             recent = np.array(self._window[len(self._window) // 4 :])
@@ -142,18 +137,28 @@ class Chain:
             self._choose_period()
         return state
 
+    def _choose_sweeps(self) -> None:
+        """Aim to leave the slowest parameter about one effective draw in three."""
+        correlation = worst_autocorrelation(self._window)
+        shortfall = (1 + correlation) / max(1 - correlation, 1e-3) / 2.5
+        affordable = MAX_LEAPS // guide.leaps if (guide := self._hamiltonian) else MAX_SWEEPS
+        self.sweeps = max(1, min(round(shortfall), affordable, MAX_SWEEPS))
+
+    @property
+    def _hamiltonian(self) -> Hamiltonian | None:
+        match self.moves[-1]:
+            case ParameterMove(proposal=Hamiltonian() as proposal):
+                return proposal
+        return None
+
     def _choose_period(self) -> None:
         """Move the subjects less often if that hardly shifts the parameters' conditional."""
-        move, jolts, self._jolts = self.moves[-1], np.array(self._jolts), []
-        if (
-            isinstance(move, ParameterMove)
-            and isinstance(move.proposal, Hamiltonian)
-            and len(jolts) > 25
-        ):
-            covariance = move.proposal.root @ move.proposal.root.T
+        jolts, self._jolts = np.array(self._jolts), []
+        if (guide := self._hamiltonian) and len(jolts) > 25:
+            covariance = guide.root @ guide.root.T
             share = (((jolts @ covariance) ** 2).mean(axis=0) / np.diagonal(covariance)).max() / 2
             # Autocorrelation time grows by about share * period; the subjects cost two evaluations.
-            best = np.sqrt(2 / move.proposal.leaps / (share + 1e-9))
+            best = np.sqrt(2 / guide.leaps / (share + 1e-9))
             self.period = int(np.clip(np.nan_to_num(best), 1, MAX_PERIOD))
 
     def _move(

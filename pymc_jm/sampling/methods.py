@@ -271,8 +271,8 @@ def steps(
     target_accept
         The acceptance rate of the population parameters that warm-up aims at.
     long_paths
-        Add to each draw a long path of the parameters and effects together. It averages 32 to
-        256 evaluations, takes the place of further sweeps, and pays where subjects have few data
+        Add to each draw a long path of the parameters and effects together. It averages about
+        100 evaluations, takes the place of further sweeps, and pays where subjects have few data
         and the chains crawl.
     """
     model = pm.modelcontext(model)

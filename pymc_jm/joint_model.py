@@ -25,6 +25,7 @@ from pymc_jm.model.graph import ENTRY, build_model, likelihood_of
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
+from pymc_jm.model.ties import warn_if_coarse
 from pymc_jm.prediction.assessment import Assessment
 from pymc_jm.prediction.parameters import checked_values, posterior_draw
 from pymc_jm.prediction.simulation import Simulation, simulate
@@ -93,6 +94,8 @@ class JointModel(Predictions):
             after_follow_up=after_follow_up,
             effects_at=effects_at,
         )
+        for name, event in self._spec.events.items():
+            warn_if_coarse(name, event.spells)
         self._priors = Priors({} if priors is None else priors)
         self.pymc = build_model(self._spec, self._priors)
         self._description = describe(self._spec, self._priors)

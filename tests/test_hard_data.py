@@ -1,5 +1,7 @@
 """Hard kinds of data from the robustness study, which default fits must handle."""
 
+import warnings
+
 import numpy as np
 import pytest
 from robustness import attempt
@@ -8,6 +10,8 @@ from support import EVENT, joint, trial
 
 import pymc_jm as jm
 from pymc_jm.model.panels import Panels
+
+pytestmark = pytest.mark.filterwarnings("ignore:The .* fall on only")
 
 V, S = trial(200)
 SPREAD = np.linspace(0.01, 1, 200)
@@ -53,11 +57,23 @@ def test_ties_count_within_a_stratum_and_up_to_rounding():
         knots(5.0)
 
 
+def test_few_event_times_are_pointed_out_unless_they_are_intervals():
+    tied = TIMES["four visits"]
+    with pytest.warns(UserWarning, match="200 events of 'death' fall on only 4 .*interval2"):
+        event_model(tied)
+    with warnings.catch_warnings(action="error"):
+        event_model(tied, "Surv(end - 2, end, type='interval2') ~ value(y)")
+        event_model(np.ceil(24 * SPREAD) / 3)
+
+
 SEEDS = {
     "four event times": 168,
     "events heaped on the closing date": 91,
     "one visit, and a residual SD near zero": 97,
     "one visit, and a binary marker": 7,
+    "one visit, and a binary marker whose SD is zero": 130,
+    "one visit, and a residual SD with a long tail": 147,
+    "one visit, and counts with outliers": 170,
 }
 
 

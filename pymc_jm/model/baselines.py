@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from scipy.interpolate import BSpline
 
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.follow_up import ROUNDING, Spells
+from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.quadrature import gauss_legendre
+from pymc_jm.model.ties import HEAVY_TIE, distinct
 
 type Knots = int | Sequence[float] | None
 
 MAX_SEGMENTS = 100
-HEAVY_TIE = 5  # events at one time
 
 
 class Baseline:
@@ -108,9 +108,7 @@ class Spline(Baseline):
     takes_knots = True
 
     def __init__(self, spells: Spells, knots: Knots, event_strata: ArrayLike = 0) -> None:
-        is_exact = spells.happened & (
-            True if spells.earliest is None else spells.earliest >= spells.stop
-        )
+        is_exact = spells.is_exact
         strata = np.broadcast_to(event_strata, spells.happened.sum())[is_exact[spells.happened]]
         self._times_by_stratum = [spells.stop[is_exact][strata == k] for k in np.unique(strata)]
         super().__init__(spells, knots)
@@ -126,8 +124,7 @@ class Spline(Baseline):
 
         It can beside a segment without events, or with as many segments as there are times.
         """
-        fractions = np.round(event_times / self.last / ROUNDING)
-        _, firsts, tied = np.unique(fractions, return_index=True, return_counts=True)
+        times, tied = distinct(event_times, self.last)
         if tied.max() < HEAVY_TIE:
             return knots
         if len(tied) == 1:
@@ -135,7 +132,7 @@ class Spline(Baseline):
                 f"All {tied[0]} events of a stratum are at time {event_times[0]:g}, so a spline has no "
                 "shape to find. Use interval censoring, or baseline='exponential'."
             )
-        closing = np.unique(np.searchsorted(knots, event_times[firsts]))[:-1]
+        closing = np.unique(np.searchsorted(knots, times))[:-1]
         return np.r_[self.first, knots[closing[: len(tied) - 2]], self.last]
 
     def _closing_breaks(self) -> np.ndarray:

@@ -58,6 +58,11 @@ class Spells:
         return replace(self, start=self.start - self.origin, stop=self.stop - self.origin, origin=None)
 
     @property
+    def is_exact(self) -> np.ndarray:
+        """Whether each ends in an event whose time is known."""
+        return self.happened & (True if self.earliest is None else self.earliest >= self.stop)
+
+    @property
     def is_first(self) -> np.ndarray:
         return np.diff(self.subject, prepend=-1) != 0
 

@@ -21,6 +21,10 @@ SURV = "Surv(end, status == 'dead')"
         ({"marker": "y ~ t + (1 | id) + (1 | arm)"}, "say which is the subject"),
         ({"marker": "y ~ lg(t) + (1 | id)"}, "Cannot evaluate"),
         ({"marker": "y ~ I(t - t.mean()) + (1 | id)"}, "depends on the other rows"),
+        ({"marker": "y ~ t + I(age / age.max()) + (1 | id)"}, "depends on the other rows"),
+        ({"marker": "y - y.mean() ~ t + (1 | id)"}, "depends on the other rows"),
+        ({"marker": "y ~ t + offset(age - age.min()) + (1 | id)"}, "depends on the other rows"),
+        ({"event": "Surv(end, end < end.max()) ~ value(y)"}, "depends on the other rows"),
         ({"marker": "y ~ cr(t, df=3) + (1 | id)"}, r"ns\(t, df=3\)"),
         ({"marker": "y ~ t + (1 | id) + (t | id)"}, "collinear"),
         ({"marker": jm.Marker("y ~ t + (1 | id)", "normal")}, "Unknown family 'normal'.*gaussian"),
@@ -142,3 +146,32 @@ def test_default_model_is_the_same_in_any_units(baseline):
         converted["b"] = point["b"] * [1000, 1000 / 365]
         gaps.append(log_density(usual, point) - log_density(other, converted))
     assert gaps[0] == pytest.approx(gaps[1], abs=1e-6)
+
+
+def test_a_column_may_have_the_name_of_a_contrast():
+    marker = "y ~ t * arm + (1 | id)"
+    event = f"{SURV} ~ C(arm) + value(y) + value(y):arm"
+    usual = joint(V, S, marker, event)
+    subjects = S.rename(columns={"arm": "Treatment"})
+    named = joint(V, subjects, *(text.replace("arm", "Treatment") for text in (marker, event)))
+    point = prior_point(usual)[0]
+    assert log_density(named, point) == pytest.approx(log_density(usual, point))
+    assert list(named.pymc.coords["death_association"]) == ["value(y)", "value(y):Treatment[T.b]"]
+
+
+@pytest.mark.parametrize(
+    ("marker", "terms"),
+    [
+        ("y ~ 0 + t * age + (1 | id) - t:age", ["t", "age"]),
+        ("y ~ (1 | id) - 1 + t", ["t"]),
+        ("y ~ t + offset(age) + (1 | id) - 1", ["t"]),
+    ],
+)
+def test_terms_are_removed_after_a_bar(marker, terms):
+    assert list(joint(V, S, marker).pymc.coords["y_term"]) == terms
+
+
+def test_an_offset_keeps_its_centre_for_new_rows():
+    marker = joint(V, S, "y ~ t + factor(dose) + offset(center(age)) + (1 | id)")._spec.markers["y"]
+    alone = marker.by_row(marker.rows[np.arange(4)])["offset"]
+    np.testing.assert_allclose(alone, S["age"][0] - S["age"].mean())

@@ -1,7 +1,7 @@
 """Formulas evaluated by formulaic, frozen so that they give the same columns on new rows."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -66,6 +66,36 @@ def evaluate(expression: str, frame: pd.DataFrame, state: dict | None = None) ->
         return pd.Series(values, index=frame.index)
 
 
+def evaluate_by_row(expression: str, frame: pd.DataFrame, state: dict | None = None) -> pd.Series:
+    """`evaluate`, if each row would have the same value alone, as it must for a new subject."""
+    values = evaluate(expression, frame, state)
+    labels = pd.Index(values.unique())
+
+    def numbers(part: pd.Series) -> np.ndarray:
+        is_number = pd.api.types.is_numeric_dtype(values)
+        return part.to_numpy(float, na_value=np.nan) if is_number else labels.get_indexer(part)
+
+    _refuse_row_dependence(
+        expression, lambda rows: numbers(evaluate(expression, rows, state)), frame, numbers(values)
+    )
+    return values
+
+
+def _refuse_row_dependence(
+    text: str, compute: Callable[[pd.DataFrame], np.ndarray], frame: pd.DataFrame, whole: np.ndarray
+) -> None:
+    if len(frame) < 2:
+        return
+    # Half the rows can have the mean and the extremes of all, but two unlike single rows cannot.
+    order = np.argsort(whole.reshape(len(frame), -1).sum(axis=1))
+    for rows in np.s_[:0:-2], order[:1], order[-1:]:
+        if not np.allclose(compute(frame.iloc[rows]), whole[rows], 1e-9, 1e-12, equal_nan=True):
+            raise FormulaError(
+                f"In `{text}`, a row's value depends on the other rows, so it cannot be evaluated for "
+                "new subjects or times. Use `center(x)` or `scale(x)`, or add a column to the table."
+            )
+
+
 class Design:
     """The right side of a formula, with the levels, knots and scalings of the rows it first saw.
 
@@ -101,11 +131,7 @@ class Design:
             raise FormulaError(f"`{terms}` gives {len(self.labels)} columns; 1 to {MAX_COLUMNS} work.")
         for label, column in zip(self.labels, matrix.T, strict=True):
             rows.numbers(column, label)
-        if not np.allclose(self(frame.iloc[:0:-2]), matrix[:0:-2], rtol=1e-9, atol=1e-12):
-            raise FormulaError(
-                f"In `{terms}`, a row's value depends on the other rows, so it cannot be evaluated at "
-                "new times. Use `center(x)` or `scale(x)`, or add a column to the table."
-            )
+        _refuse_row_dependence(terms, self, frame, matrix)
         self.matrix = matrix
 
     @staticmethod

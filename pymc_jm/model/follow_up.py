@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.design import evaluate
+from pymc_jm.model.design import evaluate_by_row
 from pymc_jm.model.syntax import EventFormula
 from pymc_jm.model.tables import Table
 
@@ -93,7 +93,7 @@ def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
     rows.require(column for column in formula.outcome if column not in formula.may_be_missing)
 
     def times(expression: str, may_be_missing: bool = False) -> np.ndarray:
-        values = evaluate(expression, rows.frame)
+        values = evaluate_by_row(expression, rows.frame)
         is_missing = values.isna().to_numpy() & may_be_missing
         numbers = rows.numbers(values.fillna(0) if is_missing.any() else values, expression)
         rows.refuse(numbers < 0, f"`{expression}` is negative", "Count time from each subject's origin.")
@@ -126,7 +126,7 @@ def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
 
 
 def read_status(name: str, status: str, rows: Table) -> np.ndarray:
-    values = evaluate(status, rows.frame)
+    values = evaluate_by_row(status, rows.frame)
     codes = sorted(values.dropna().unique().tolist())
     if not set(codes) <= {0, 1}:
         example = f"{codes[-1]:g}" if isinstance(codes[-1], float) else repr(codes[-1])

@@ -13,7 +13,7 @@ from pymc.pytensorf import reseed_rngs
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.model.clusters import Clusters
 from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.design import evaluate
+from pymc_jm.model.design import evaluate, evaluate_by_row
 from pymc_jm.model.families import RESIDUAL_SD, Family, families
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.predictors import LinearPredictor
@@ -57,11 +57,14 @@ class MarkerModel:
         self.name, self.formula, self.family = name, formula, family
         self.response_columns = column_names(formula.response)
         self.response_state: dict[str, Any] = {}
+        self._by_row_state: dict[str, Any] = {}
         self._sampler: Any = None
         rows = self._measured_rows(cohort)
         if not len(rows.subject):
             raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
-        self.response_levels = self._levels(evaluate(formula.response, rows.frame, self.response_state))
+        self.response_levels = self._levels(
+            evaluate_by_row(formula.response, rows.frame, self.response_state)
+        )
         self.rows, self.time, self.y = self.measurements(cohort)
         by_row = self.by_row(rows)
         shares = self.y / np.maximum(by_row.get("trials", 1), 1)
@@ -112,7 +115,7 @@ class MarkerModel:
     def by_row(self, rows: Table) -> dict[str, np.ndarray]:
         """Any offset, trials and detection limits."""
         found = {
-            option: rows.numbers(evaluate(expression, rows.frame), expression)
+            option: rows.numbers(evaluate_by_row(expression, rows.frame, self._by_row_state), expression)
             for option, expression in self.formula.by_row.items()
         }
         if "trials" in found:

@@ -10,6 +10,7 @@ from pymc_jm.errors import FormulaError
 from pymc_jm.model.options import Marker, check_choice
 
 QUOTED = r"""`[^`]*`|'[^']*'|"[^"]*\""""
+RESERVED = {"np", "contr", "True", "False", "None", "Treatment", "Sum", "Helmert", "Diff", "Poly"}
 ASSOCIATION_OPTIONS = {
     "value": ("lag",),
     "slope": ("lag",),
@@ -39,13 +40,13 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def normalised(formula: object, columns: Iterable[str]) -> str:
-    """Accept two habits from R: `^` for a power, and dotted column names without backticks."""
+    """Accept R's `^` for a power, and dotted or reserved column names without backticks."""
     if not isinstance(formula, str):
         raise FormulaError(f"A formula must be text, not {formula!r}.")
-    dotted = {column for column in columns if "." in column}
+    awkward = {column for column in columns if "." in column or column in RESERVED}
 
     def replace(token: re.Match) -> str:
-        return f"`{token[0]}`" if token[0] in dotted else {"^": "**"}.get(token[0], token[0])
+        return f"`{token[0]}`" if token[0] in awkward else {"^": "**"}.get(token[0], token[0])
 
     return re.sub(rf"{QUOTED}|[^\W\d][\w.]*|\^", replace, formula)
 
@@ -53,9 +54,8 @@ def normalised(formula: object, columns: Iterable[str]) -> str:
 def column_names(text: str) -> list[str]:
     """The names in an expression that are not functions, keywords or attributes."""
     tokens = re.finditer(rf"{QUOTED}|(?<![\w.])([^\W\d]\w*)\b(?!\s*(?:\(|=(?!=)))", text)
-    names = [token[1] or token[0][1:-1] for token in tokens if token[1] or token[0][0] == "`"]
-    reserved = {"np", "contr", "True", "False", "None", "Treatment", "Sum", "Helmert", "Diff", "Poly"}
-    return [name for name in dict.fromkeys(names) if name not in reserved]
+    names = (t[1] or t[0][1:-1] for t in tokens if t[0][0] == "`" or (t[1] and t[1] not in RESERVED))
+    return list(dict.fromkeys(names))
 
 
 def compared_labels(text: str) -> list[tuple[str, str]]:
@@ -107,7 +107,8 @@ class Terms:
 
 def _parse_terms(right: str, special: str) -> tuple[Terms, list[str]]:
     """The terms, and apart from them the arguments of any calls of `special`."""
-    fixed, random, found = [], [], []
+    fixed: list[str] = []
+    random, found = [], []
     for summand in split(right, "+"):
         term, *removed = split(summand, "-")
         inside = arguments(term, "")
@@ -119,9 +120,10 @@ def _parse_terms(right: str, special: str) -> tuple[Terms, list[str]]:
         elif re.search(rf"(?<![\w.]){special}\s*\(", summand):
             raise FormulaError(f"In {summand!r}, use the column itself, and add {special}() apart.")
         if is_bar or own is not None:
-            term = "1" if removed else ""
-        fixed.append(" - ".join([term, *removed]))
-    return Terms(" + ".join(filter(None, fixed)) or "1", tuple(random)), found
+            term = fixed.pop() if fixed else "1" if removed else ""
+        if term or removed:
+            fixed.append(" - ".join([term, *removed]))
+    return Terms(" + ".join(fixed) or "1", tuple(random)), found
 
 
 @dataclass(frozen=True)

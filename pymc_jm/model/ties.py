@@ -25,6 +25,7 @@ def warn_if_coarse(name: str, spells: Spells) -> None:
         warnings.warn(
             f"The {counts.sum()} events of {name!r} fall on only {len(times)} time(s). Taken as exact, "
             "such times can inflate associations severalfold and keep chains from converging. If "
-            "events were found at visits, write `Surv(last_free, first_seen, type='interval2')`.",
+            "events were found at visits, and the model has no other event and no `data=`, write "
+            "`Surv(last_free, first_seen, type='interval2')`.",
             stacklevel=3,
         )

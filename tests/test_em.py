@@ -1,5 +1,7 @@
 """EM's steps, the integrator, and the three optimisers, on hand-written models."""
 
+from unittest import mock
+
 import arviz as az
 import numpy as np
 import pymc as pm
@@ -163,6 +165,13 @@ def test_intervals_for_alpha_cover(likelihood):
 def test_stopping_early_is_reported(likelihood):
     with pytest.warns(jm.ConvergenceWarning, match="standard errors from the maximum"):
         assert not likelihood.fit("em", accelerate=False, max_iterations=2).converged
+
+
+def test_the_rule_is_checked_at_the_estimates(likelihood):
+    integral = likelihood._integral
+    with mock.patch.object(integral, "refine", wraps=integral.refine) as refine:
+        fit = likelihood.fit()
+    np.testing.assert_allclose(refine.call_args.args[0], likelihood._parameters.locate(fit.values))
 
 
 def test_coarse_rule_is_reported(likelihood):

@@ -51,8 +51,10 @@ def fit(
         y, noise = em.run_monte_carlo(y, ladder[0], iterations, rng)
         improve = lambda y, rule: y  # noqa: E731
     rung, error = checked(y, 0)
-    if em is None or rung:
-        y = improve(y, ladder[rung])
+    maximised = -1 if em is None else 0  # the rung whose maximum y is
+    while maximised < rung:
+        y, maximised = improve(y, ladder[rung]), rung
+        rung, error = checked(y, rung)
     rule = ladder[rung]
 
     # Standard errors need less accuracy than estimates, and many more evaluations.

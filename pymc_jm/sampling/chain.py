@@ -16,7 +16,7 @@ from pymc_jm.sampling.moves import MissedDependence, Outcome, ParameterMove, Sub
 RESTARTS = 4  # early draws in which a step refits because other steps are still moving far
 SHORT_TUNE = 150  # draws; a shorter warm-up refits the carry once, not twice
 MAX_SWEEPS = 8
-MAX_LEAPS = 64  # in a draw; a chain that needs more is better served by long paths
+LEAPS_PER_DRAW = 64  # a chain that needs more is better served by long paths
 MAX_PERIOD = 3  # sweeps from one move of the subjects to the next
 MAX_SURPRISES = 50  # in one move
 
@@ -141,7 +141,7 @@ class Chain:
         """Aim to leave the slowest parameter about one effective draw in three."""
         correlation = worst_autocorrelation(self._window)
         shortfall = (1 + correlation) / max(1 - correlation, 1e-3) / 2.5
-        affordable = MAX_LEAPS // guide.leaps if (guide := self._hamiltonian) else MAX_SWEEPS
+        affordable = LEAPS_PER_DRAW // guide.leaps if (guide := self._hamiltonian) else MAX_SWEEPS
         self.sweeps = max(1, min(round(shortfall), affordable, MAX_SWEEPS))
 
     @property

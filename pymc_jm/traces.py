@@ -11,7 +11,7 @@ import xarray as xr
 from pymc.backends import NDArray
 from pymc.backends.base import MultiTrace
 
-from pymc_jm.density.graphs import direct
+from pymc_jm.density.graphs import direct, interruptible
 
 type Callback = Callable[..., None]
 
@@ -21,7 +21,7 @@ class ReusableTrace(NDArray):
 
     def __copy__(self) -> NDArray:
         shapes = {"var_shapes": self.var_shapes, "var_dtypes": self.var_dtypes}
-        return NDArray(model=self.model, vars=self.vars, fn=direct(self.fn), **shapes)
+        return NDArray(model=self.model, vars=self.vars, fn=interruptible(direct(self.fn)), **shapes)
 
 
 def stop_after_interrupt() -> Callback:

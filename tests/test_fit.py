@@ -160,6 +160,25 @@ def test_checkpoint_survives_a_kill(model, idata, tmp_path):
         joint(V[1:], S).fit(checkpoint=tmp_path)
 
 
+def interrupt_second_chain(trace, draw):
+    if (draw.chain, draw.draw_idx) == (1, 302):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.filterwarnings("ignore::pymc_jm.errors.InterruptWarning")
+def test_interrupted_checkpoint_run_says_how_to_go_on(model, tmp_path):
+    options = {"chains": 2, "cores": 1, "checkpoint": tmp_path, "checkpoint_seconds": 0} | QUICK
+    with pytest.raises(KeyboardInterrupt, match="Call `fit` again"):
+        model.fit(5, callback=interrupt_second_chain, **options)
+    finished = model.fit(5, compute_convergence_checks=False, **options)
+    assert finished.posterior["y_sigma"].shape == (2, 5)
+
+
+def test_an_interrupted_fold_is_not_scored(model):
+    with pytest.raises(UserWarning, match="interrupted"):
+        model.cross_validate(landmark=2, horizon=4, folds=2, draws=5, callback=interrupt_second_chain)
+
+
 def test_effects_too_large_to_store_are_drawn_afterwards(model, idata, monkeypatch):
     monkeypatch.setattr("pymc_jm.fitting.MAX_STORED_EFFECTS", 1000)
     lean = model.fit(resume=model.fit(500, compute_convergence_checks=False, **QUICK), **QUICK)
@@ -234,6 +253,24 @@ def test_interrupt_keeps_the_draws(model, idata, cores, request):
     assert chains <= cores
     assert 100 < draws < 20_000
     assert np.isin(partial.posterior["y_sigma"][:, :100], idata.posterior["y_sigma"]).all()
+
+
+def test_an_interrupt_inside_compiled_code_stays_an_interrupt(idata, request):
+    """PyMC keeps the draws for no other exception. With many subjects, most signals arrive there."""
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, before))
+    pymc = joint(*trial(3000)).pymc
+    (step,), point = jm.steps("b", model=pymc), pymc.initial_point()
+    step.step(point)
+
+    def sample_until_the_alarm():
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        for _ in range(1000):
+            step.step(point)
+
+    for _ in range(20):
+        with pytest.raises(KeyboardInterrupt):
+            sample_until_the_alarm()
 
 
 def test_users_can_extend_the_model():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,24 @@ def direct(function: Any) -> Callable[..., Any]:
         return function
     shared = [container.storage for container in function.input_storage if container.implicit]
     return lambda *inputs: jitted(*inputs, *[cell[0] for cell in shared])
+
+
+def interruptible[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """numba wraps an interrupt in SystemErrors, and PyMC keeps its draws only for the bare one."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            if isinstance(cause, KeyboardInterrupt):
+                raise cause from None
+            raise
+
+    return call
 
 
 def point_function(

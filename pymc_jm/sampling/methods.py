@@ -14,7 +14,7 @@ from rich.progress import TextColumn
 from rich.table import Column
 
 from pymc_jm.density.effects import Variables, free_variables
-from pymc_jm.density.graphs import Point
+from pymc_jm.density.graphs import Point, interruptible
 from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Hamiltonian, Proposal
@@ -67,6 +67,7 @@ class MetropolisStep(BlockedStep):
             long_paths=self.long_paths,
         )
 
+    @interruptible
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
         with np.errstate(all="ignore"):
             point, outcomes = self.chain.draw(point, self.rng, self.tune)

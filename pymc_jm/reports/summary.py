@@ -49,7 +49,8 @@ def summarise(spec: Specification, posterior: xr.Dataset, ci_prob: float) -> pd.
     table = arviz_stats.summary(stacked, ci_prob=ci_prob, ci_kind="eti", round_to="none")
     table.index = pd.MultiIndex.from_arrays([submodels, terms], names=["submodel", "term"])
     table = table.rename(columns=dict(zip(table.columns[2:4], ["lower", "upper"], strict=True)))
-    ratios = np.exp(table.loc[list(is_ratio), ["mean", "lower", "upper"]])
+    with np.errstate(over="ignore"):  # per unit of a tiny scale, a ratio can be infinite
+        ratios = np.exp(table.loc[list(is_ratio), ["mean", "lower", "upper"]])
     ratios = ratios.set_axis(["hazard_ratio", "hr_lower", "hr_upper"], axis=1)
     columns = ["mean", "sd", "lower", "upper", *ratios, "ess_bulk", "ess_tail", "r_hat"]
     return table.join(ratios)[columns]

@@ -28,7 +28,7 @@ class LongPath:
 
     Where the carry misjudges the effects' spread, a plain path soon spends its energy on squeezing
     them, however long it is. So each effect has a Nosé-Hoover thermostat, which draws that heat off
-    reversibly (Leimkuhler and Reich, 2009).
+    reversibly.
     """
 
     def __init__(self, subjects: SubjectMove, parameters: ParameterMove) -> None:

@@ -69,11 +69,11 @@ def evaluate(expression: str, frame: pd.DataFrame, state: dict | None = None) ->
 def evaluate_by_row(expression: str, frame: pd.DataFrame, state: dict | None = None) -> pd.Series:
     """`evaluate`, if each row would have the same value alone, as it must for a new subject."""
     values = evaluate(expression, frame, state)
-    labels = pd.Index(values.unique())
 
     def numbers(part: pd.Series) -> np.ndarray:
-        is_number = pd.api.types.is_numeric_dtype(values)
-        return part.to_numpy(float, na_value=np.nan) if is_number else labels.get_indexer(part)
+        if pd.api.types.is_numeric_dtype(values):
+            return part.to_numpy(float, na_value=np.nan)
+        return pd.Index(values.unique()).get_indexer(part)
 
     _refuse_row_dependence(
         expression, lambda rows: numbers(evaluate(expression, rows, state)), frame, numbers(values)

@@ -174,15 +174,27 @@ def test_invariant_only_with_every_term(case, monkeypatch):
         assert drift_and_movement(step, *size)[0] > LIMIT
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("angle", [None, 1.6], ids=["as tuned", "mostly halved"])
-def test_long_path_alone_is_invariant_only_with_its_thermostats_jacobian(angle, monkeypatch):
+@pytest.fixture
+def long_path_alone(monkeypatch):
     step = frozen_step("joint", long_paths=True)
-    if angle:
-        step.chain._long_path._angle.size = angle
     monkeypatch.setattr(
         type(step.chain), "_move", lambda self, move, state, *_: (state, Outcome(*[0] * 7))
     )
+    return step
+
+
+@pytest.mark.slow
+def test_long_path_drifts_without_its_momenta(long_path_alone, monkeypatch):
+    monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
+    assert drift_and_movement(long_path_alone, 3000, 2)[0] > LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("angle", [None, 1.6], ids=["as tuned", "mostly halved"])
+def test_long_path_is_invariant_only_with_its_thermostats_jacobian(long_path_alone, angle, monkeypatch):
+    step = long_path_alone
+    if angle:
+        step.chain._long_path._angle.size = angle
     drift, movement = drift_and_movement(step, 3000, 2)
     assert drift < LIMIT
     assert movement > 0.3

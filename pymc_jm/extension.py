@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import pymc as pm
+from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.errors import ModelError
+from pymc_jm.errors import ModelError, ResultError
 from pymc_jm.ml.factors import parameters_of
 
 
@@ -33,6 +34,35 @@ def subject_variables(model: pm.Model) -> list[TensorVariable]:
         if rv.dtype.startswith("float")
         and (model.named_vars_to_dims.get(rv.name) or [""])[0] == "subject"
     ]
+
+
+def copy_additions(source: pm.Model, own: Collection[str], target: pm.Model) -> None:
+    """Add to the target what the source has beyond its `own` names, on the target's variables."""
+    twins = {source[name]: target[name] for name in own if name in target.named_vars}
+    for dim in source.coords.keys() - target.coords.keys():
+        target.add_coord(dim, source.coords[dim], length=source.dim_lengths[dim])
+    for name, variable in source.named_vars.items():
+        if name in own:
+            continue
+        read = parameters_of(source, [variable])
+        if unlike := [v.name for v in read if v not in twins or twins[v].type != v.type]:
+            raise ResultError(
+                f"You added {name!r}, which reads {unlike}. The result's have other shapes."
+            )
+        twin = graph_replace(variable, twins, strict=False) if variable.owner else variable
+        dims = source.named_vars_to_dims.get(name)
+        if variable in source.free_RVs:
+            transform, start = source.rvs_to_transforms[variable], source.rvs_to_initial_values[variable]
+            twin = target.register_rv(twin, name, dims=dims, default_transform=transform, initval=start)
+        elif variable in source.observed_RVs:
+            twin = target.register_rv(twin, name, dims=dims, observed=source.rvs_to_values[variable])
+        elif variable in source.potentials:
+            twin = pm.Potential(name, twin, target, dims)
+        elif variable in source.deterministics:
+            twin = pm.Deterministic(name, twin, target, dims)
+        else:
+            target.register_data_var(twin, dims)
+        twins[variable] = twin
 
 
 def refuse_extended(model: pm.Model, own: Collection[TensorVariable], task: str) -> None:

@@ -1,12 +1,15 @@
 """The front of the package: a joint model from data frames and formulas."""
 
+import json
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,18 +19,22 @@ from pymc_jm.converging import DRAWS, checked
 from pymc_jm.cross_validation import cross_validate
 from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ModelError, ResultError
-from pymc_jm.extension import Compiled, refuse_extended, subject_variables
+from pymc_jm.extension import Compiled, copy_additions, refuse_extended, subject_variables
 from pymc_jm.fitting import Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
-from pymc_jm.model.description import KEY, check_result, describe, in_words, stamp
-from pymc_jm.model.graph import ENTRY, build_model, likelihood_of
+from pymc_jm.model import description
+from pymc_jm.model.description import KEY, check_result
+from pymc_jm.model.graph import build_model, likelihood_of, marker_factors
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.priors import Priors
+from pymc_jm.model.rule import HazardRule
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.ties import warn_if_coarse
+from pymc_jm.model.words import in_words
 from pymc_jm.prediction.assessment import Assessment
 from pymc_jm.prediction.parameters import checked_values, posterior_draw
+from pymc_jm.prediction.predictor import as_values, thinned
+from pymc_jm.prediction.refinement import CHECKED_DRAWS, needed_refinement
 from pymc_jm.prediction.simulation import Simulation, simulate
 from pymc_jm.predictions import Predictions
 from pymc_jm.reports.summary import summarise
@@ -83,35 +90,70 @@ class JointModel(Predictions):
         after_follow_up: str = "error",
         effects_at: str = "entry",
     ) -> None:
-        self._spec = Specification(
-            markers,
-            events,
-            visits=visits,
-            subjects=subjects,
-            time=time,
-            subject=subject,
-            correlate_markers=correlate_markers,
-            after_follow_up=after_follow_up,
-            effects_at=effects_at,
-        )
-        for name, event in self._spec.events.items():
-            warn_if_coarse(name, event.spells)
-        self._priors = Priors({} if priors is None else priors)
-        self.pymc = build_model(self._spec, self._priors)
-        self._description = describe(self._spec, self._priors)
-        stamp(self.pymc, self._description)
-        self._compiled = Compiled(self.pymc)
-        self._own_variables = self.pymc.basic_RVs + self.pymc.potentials
-        self._arguments = deepcopy(  # for refitting, whatever later happens to the user's tables
-            {"markers": dict(markers), "events": dict(events), "visits": visits, "subjects": subjects}
-        ) | {
+        arguments = {
+            "markers": markers,
+            "events": events,
+            "visits": visits,
+            "subjects": subjects,
             "time": time,
-            "priors": priors,
+            "subject": subject,
             "correlate_markers": correlate_markers,
             "after_follow_up": after_follow_up,
             "effects_at": effects_at,
-            "subject": subject,
         }
+        self._build(arguments | {"priors": priors}, chosen={})
+        # Copied for rebuilding, whatever later happens to the user's tables.
+        inputs = {
+            "markers": dict(markers),
+            "events": dict(events),
+            "visits": visits,
+            "subjects": subjects,
+        }
+        self._arguments = arguments | deepcopy(inputs) | {"priors": copy(priors)}
+
+    def _build(self, arguments: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+        options = dict(arguments)
+        priors = options.pop("priors")
+        self._spec = Specification(**options, chosen=chosen)
+        self._priors = Priors({} if priors is None else priors, chosen.get("effects", {}))
+        self._rule = HazardRule(self._spec)
+        self.pymc = build_model(self._spec, self._priors, self._rule)
+        self._description = description.describe(self._spec, self._priors)
+        description.stamp(self.pymc, self._description)
+        self._compiled = Compiled(self.pymc)
+        self._own_variables = self.pymc.basic_RVs + self.pymc.potentials
+        self._own_names = set(self.pymc.named_vars)
+
+    def _model_of(self, idata: xr.DataTree) -> Self:
+        """This model or, if the result's defaults chose otherwise, its twin with those choices."""
+        stored = description.stored_description(idata)
+        if not (found := description.differences(self._description, stored)):
+            return self
+        description.refuse_another_model(
+            [d for d in found if not d.startswith(description.FOLLOWS_CHOICES)]
+        )
+
+        def build() -> Self:
+            twin = copy(self)
+            twin._build(self._arguments, stored["choices"])
+            copy_additions(self.pymc, self._own_names, twin.pymc)
+            return twin
+
+        twin = self._compiled(json.dumps(stored["choices"]), build)
+        check_result(twin._description, idata)
+        return twin
+
+    def _refine_for(self, idata: xr.DataTree) -> bool:
+        """Make the hazard integral accurate at the result's draws. Says whether it had to be finer."""
+        draws = as_values(thinned(self._spec, idata["posterior"].to_dataset(), CHECKED_DRAWS))
+        return self._refine_at(draws)
+
+    def _refine_at(self, draws: Sequence[Mapping[str, np.ndarray]]) -> bool:
+        key = b"".join(np.asarray(draw[name]).tobytes() for draw in draws for name in sorted(draw))
+        needed = self._compiled(hash(key), partial(needed_refinement, self._spec, draws))
+        is_finer = needed > self._spec.refinement
+        self._rule.use(needed)
+        return is_finer
 
     def __repr__(self) -> str:
         return in_words(self._spec, self._priors)
@@ -145,22 +187,47 @@ class JointModel(Predictions):
         options
             Arguments of `pm.sample`, or `target_accept`, `sweeps` and `long_paths` of `jm.steps`.
         """
-        fitter, check = Fitter(self.pymc, self._compiled), partial(check_result, self._description)
-        if resume is not None:
-            check(resume)
-        may_go_on = draws is None and resume is None and checkpoint is None
-        draws = DRAWS if draws is None else draws
-        if checkpoint is None:
-            idata = fitter.fit(draws, resume, options)
-        elif resume is None:
-            folder = Checkpoint(checkpoint, checkpoint_seconds)
-            idata = fitter.fit_with_checkpoints(draws, folder, check, options)
-        else:
+        if resume is not None and checkpoint is not None:
             raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
+        earlier = resume if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds).example()
+        model = self if earlier is None else self._model_of(earlier)
+        if model is not self and "step" in options:
+            raise ResultError("The earlier draws are from other defaults than your `step` was built on.")
+        model._rule.use(1)
+        if resume is not None:
+            model._refine_for(resume)
+        fitter = Fitter(model.pymc, model._compiled)
+
+        def sample() -> xr.DataTree:
+            count, refinement = DRAWS if draws is None else draws, model._spec.refinement
+            if checkpoint is None:
+                return fitter.fit(count, resume, options)
+            folder = Path(checkpoint, f"refined-{refinement}") if refinement > 1 else checkpoint
+            check = partial(check_result, model._description)
+            return fitter.fit_with_checkpoints(
+                count, Checkpoint(folder, checkpoint_seconds), check, options
+            )
+
+        idata = sample()
+        while resume is None and not fitter.was_interrupted and model._needs_finer_rule(idata):
+            idata = sample()
         if compute_convergence_checks:
+            may_go_on = draws is None and resume is None and checkpoint is None
             idata = checked(fitter, idata, options, may_go_on)
-        idata["posterior"].attrs[KEY] = self._description
+        idata["posterior"].attrs[KEY] = model._description
         return idata
+
+    def _needs_finer_rule(self, idata: xr.DataTree) -> bool:
+        used = self._spec.refinement
+        if not set(self._spec.parameter_names) <= set(idata["posterior"]):
+            return False
+        if self._refine_for(idata):
+            logging.getLogger("pymc").info(
+                "The hazard integral needs more nodes, so sampling starts again."
+            )
+            return True
+        self._rule.use(used)
+        return False
 
     def marginal_likelihood(
         self, *, likelihood: Sequence[str] = (), priors: Sequence[str] = ()
@@ -196,13 +263,16 @@ class JointModel(Predictions):
     ) -> MLFit:
         """Maximum likelihood, with the arguments of `MarginalLikelihood.fit`.
 
-        A spline baseline keeps its penalty, with `<event>_smoothing` held at its prior mean or at
-        a value in `fixed`, and counts as its effective degrees of freedom.
+        A spline baseline keeps its penalty, and counts as its effective degrees of freedom. Its
+        `<event>_smoothing` is estimated, unless it is in `fixed`.
         """
-        fit = self.marginal_likelihood(likelihood=likelihood, priors=priors).fit(method, **options)
-        return replace(
-            fit, estimates=fit.estimates[~fit.estimates.index.str.startswith("random_partial[")]
-        )
+        marginal = self.marginal_likelihood(likelihood=likelihood, priors=priors)
+        self._rule.use(1)
+        fit = marginal.fit(method, **options)
+        while self._refine_at([checked_values(self._spec, self.pymc, fit.values | fit.derived)]):
+            fit = marginal.fit(method, **options | {"start": fit.values})
+        is_internal = fit.estimates.index.str.startswith(("random_partial[", "anchored_sd["))
+        return replace(fit, estimates=fit.estimates[~is_internal])
 
     def compute_log_likelihood(
         self,
@@ -220,16 +290,16 @@ class JointModel(Predictions):
         given the markers, which is what differs between association structures.
         """
         check_choice("part", part, ["joint", "event"])
-        check_result(self._description, idata)
-        given = [f"{name}_likelihood" for name in self._spec.markers if part == "event"]
-        given += [ENTRY] * (part == "event" and self._spec.from_origin)
-        return self._likelihood(likelihood, priors).compute_log_likelihood(
+        model = self._model_of(idata)
+        model._refine_for(idata)
+        given = marker_factors(model._spec, model.pymc) if part == "event" else []
+        return model._likelihood(likelihood, priors).compute_log_likelihood(
             idata, given=given, quadrature=quadrature, progressbar=progressbar
         )
 
     def summary(self, idata: xr.DataTree, ci_prob: float = 0.95) -> pd.DataFrame:
         """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat."""
-        return summarise(self._spec, self._posterior(idata), ci_prob)
+        return summarise(self._model_of(idata)._spec, idata["posterior"].to_dataset(), ci_prob)
 
     def simulate(
         self,
@@ -258,13 +328,16 @@ class JointModel(Predictions):
         """
         refuse_extended(self.pymc, self._own_variables, "Simulation")
         rng = np.random.default_rng(random_seed)
+        model = self
         if isinstance(parameters, xr.DataTree):
-            parameters = posterior_draw(self._posterior(parameters), draw, rng)
+            model = self._model_of(parameters)
+            parameters = posterior_draw(parameters["posterior"].to_dataset(), draw, rng)
         elif isinstance(parameters, MLFit):
             parameters = parameters.values | parameters.derived
-        values = checked_values(self._spec, self.pymc, parameters)
+        values = checked_values(model._spec, model.pymc, parameters)
+        model._refine_at([values])
         design = {"n_subjects": n_subjects, "visit_times": visit_times, "follow_up": follow_up}
-        return simulate(self._spec, values, rng, **design)  # type: ignore[arg-type]
+        return simulate(model._spec, values, rng, **design)  # type: ignore[arg-type]
 
     def cross_validate(
         self,

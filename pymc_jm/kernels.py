@@ -22,6 +22,8 @@ from pymc_jm.model.options import check_choice, check_nodes
 from pymc_jm.model.panels import Panels
 from pymc_jm.model.priors import data
 from pymc_jm.model.tables import Table
+from pymc_jm.model.ties import Grouping, find_grouping
+from pymc_jm.model.windows import Windows, by_subject
 
 __all__ = ["GaussianMarker", "RelativeRisk"]
 
@@ -80,7 +82,7 @@ class GaussianMarker:
 class RelativeRisk:
     """An event time for each subject, at risk on (start, stop], with any log hazard.
 
-    `baseline`, `knots` and `nodes` are as for `jm.Event`.
+    `baseline`, `knots`, `nodes` and `ties` are as for `jm.Event`.
 
     Attributes
     ----------
@@ -98,10 +100,12 @@ class RelativeRisk:
         *,
         baseline: str = "spline",
         knots: int | Sequence[float] | None = None,
-        nodes: int = 7,
+        nodes: int | None = None,
+        ties: str = "auto",
     ) -> None:
         check_choice("baseline", baseline, BASELINES)
         check_nodes(nodes)
+        check_choice("`ties`", ties, ["auto", "exact"])
         start = np.zeros(np.shape(stop)) if start is None else start
         start, stop, happened = _rows(start=start, stop=stop, happened=happened)
         is_valid = (
@@ -111,14 +115,19 @@ class RelativeRisk:
             raise DataError("Each subject needs 0 <= start < stop and `happened` 0 or 1, and some a 1.")
         everyone = pd.RangeIndex(len(stop))
         rows = Table("subjects", pd.DataFrame(index=everyone), everyone.to_numpy(), everyone)
-        spells = Spells(rows, start, stop, happened > 0)
+        events = {"event": Spells(rows, start, stop, happened > 0)}
+        grouping = find_grouping(events, events, len(stop)) if ties == "auto" else Grouping()
+        (spells,) = grouping.applied(events, len(stop)).values()
         self._baseline, self._count = BASELINES[baseline](spells, knots), len(stop)
-        panels = Panels(self._baseline, spells, nodes)
+        windows = Windows([spells], len(stop), 1)
+        pieces, group = windows.split(spells)
+        panels = Panels(self._baseline, pieces, nodes or self._baseline.default_nodes)
+        self._windows, self._stretch_subject = windows.subject, panels.stretch_subject
         self.size, self.times, self.subject = self._baseline.size, panels.times, panels.subject
-        self._has_shape_factor = panels.after_zero
+        self._has_shape_factor = np.bincount(panels.stretch, panels.after_zero) > 0
         bases = [np.ones(self.times.shape), self.times]
         bases += [np.log(self.times)] * isinstance(self._baseline, Weibull)
-        self._arrays = [data("hazard", array) for array in panels.arrays(bases, self.subject, len(stop))]
+        self._arrays = [data("hazard", array) for array in panels.arrays(bases, group, windows.groups)]
 
     def log_likelihood(
         self,
@@ -136,7 +145,7 @@ class RelativeRisk:
         """
         if (shape is None) == isinstance(self._baseline, Weibull):
             raise DataError("Give `shape` for a Weibull baseline, and for no other.")
-        subject = data("subject", self.subject)
+        subject = data("subject", self._stretch_subject)
         trend = [_shaped(pt.zeros(self._count) + part, self._count)[subject] for part in (level, slope)]
         if shape is not None:
             trend[0] += self._has_shape_factor * pt.log(shape)
@@ -145,4 +154,8 @@ class RelativeRisk:
             data("no_curve", np.zeros((0, 0))) if curve is None else _shaped(curve, *self.times.shape)
         )
         coefficients = _shaped(pt.atleast_1d(log_baseline), self.size)
-        return Hazard()(pt.stack(trend), coefficients, curve, *self._arrays)[0]
+        sums = Hazard()(pt.stack(trend), coefficients, curve, *self._arrays)[0]
+        if not len(self._windows):
+            return sums
+        in_windows = pt.log1mexp(sums[self._count :])
+        return sums[: self._count] + by_subject(in_windows, data("windows", self._windows), self._count)

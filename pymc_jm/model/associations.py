@@ -1,17 +1,22 @@
 """Each association as a linear function of a predictor's parameters and random effects."""
 
 import math
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import FormulaError
+from pymc_jm.model.breaks import Breaks
 from pymc_jm.model.cohort import Cohort, keys
 from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.quadrature import cut, gauss_legendre
 from pymc_jm.model.syntax import Association
 
 MAX_HALF_LIVES = 200  # in the follow-up
+RATES = "slope", "acceleration", "change"
 
 
 def association_design(
@@ -31,22 +36,31 @@ def association_design(
 
     if association.kind in ("value", "sd") or not len(time):
         return at(time)
+    breaks = predictor.breaks(cohort, time.max())
+
+    def stencil(step: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+        """The middle and step of a difference that crosses no break."""
+        start, stop = breaks.around(subject, time)
+        step = np.minimum(step, (stop - start) / 4)
+        return time.clip(start + 1.5 * step, stop - 1.5 * step), step
+
     if association.kind == "change":
         held_then = np.maximum(held_at - association.window, 0)
         return at(time) - predictor.design(cohort, subject, since, held_then)
     if association.kind == "slope":
-        step = 1e-5 * np.maximum(time, 1e-3 * predictor.span)
-        before, after = np.maximum(time - step, 0), time + step
+        middle, step = stencil(1e-5 * np.maximum(time, 1e-2 * predictor.span))
+        before, after = middle - step, middle + step
         return (at(after) - at(before)) / (after - before)[:, None]
     if association.kind == "acceleration":
-        step = 1e-3 * predictor.span
-        before, middle, after = (at(np.maximum(time, step) + k * step) for k in (-1, 0, 1))
-        bend = before - 2 * middle + after
-        return np.where(np.abs(bend) < 1e-13 * np.abs([before, after]).sum(0), 0, bend) / step**2
+        middle, step = stencil(1e-3 * predictor.span)
+        before, after = at(middle - step), at(middle + step)
+        bend = before - 2 * at(middle) + after
+        is_noise = np.abs(bend) < 1e-13 * np.abs([before, after]).sum(0)
+        return np.where(is_noise, 0, bend) / step[:, None] ** 2
     if predictor.span > MAX_HALF_LIVES * association.half_life:
         raise FormulaError(f"In {association.label}, so short a half-life is just the value. Use that.")
     rate = np.log(2) / association.half_life
-    both = _integral(predictor, cohort, np.tile(subject, 2), np.r_[time, since], rate)
+    both = _integral(predictor, cohort, np.tile(subject, 2), np.r_[time, since], rate, breaks)
     area = np.subtract(*np.split(both, 2)) * np.exp(-rate * time)[:, None]
     if association.kind == "area":
         return area
@@ -57,50 +71,62 @@ def association_design(
 
 
 def _integral(
-    predictor: LinearPredictor, cohort: Cohort, subject: np.ndarray, time: np.ndarray, rate: float
+    predictor: LinearPredictor,
+    cohort: Cohort,
+    subject: np.ndarray,
+    time: np.ndarray,
+    rate: float,
+    breaks: Breaks,
 ) -> np.ndarray:
     """Of the design times exp(rate t), from 0 to each time, as running sums over short pieces."""
     wanted = keys(subject, time)
     reach = pd.Series(time).groupby(subject).max()
     grid = np.linspace(0, predictor.span, 25 + int(rate * predictor.span))
-    breaks = np.r_[wanted, cohort.changes(predictor.terms.columns)]
-    owner = reach.index.to_numpy()
-    source, start, stop = cut(owner, np.zeros(len(reach)), reach.to_numpy(), breaks, grid)
+    owner, own, common = reach.index.to_numpy(), np.r_[wanted, breaks.own], np.r_[grid, breaks.common]
+    source, start, stop = cut(owner, np.zeros(len(reach)), reach.to_numpy(), own, common)
     owner = owner[source]
     pieces = np.zeros((len(owner), predictor.matrix.shape[1]))
     for nodes, weights in zip(*gauss_legendre(start, stop, 3), strict=True):
-        pieces += (weights * np.exp(rate * nodes))[:, None] * predictor.design(
-            cohort, owner, nodes, nodes
-        )
+        design = predictor.design(cohort, owner, nodes, nodes)
+        pieces += (weights * np.exp(rate * nodes))[:, None] * design
     totals = np.vstack([pd.DataFrame(pieces).groupby(owner).cumsum(), np.zeros(pieces.shape[1])])
     return totals[np.where(time > 0, np.searchsorted(keys(owner, stop), wanted), -1)]
 
 
-def kinks(
-    association: Association, predictor: LinearPredictor, cohort: Cohort
-) -> tuple[np.ndarray, list[float]]:
-    """Where the association is not smooth: as keys for single subjects, and as times for all."""
+def association_breaks(
+    association: Association, predictor: LinearPredictor, cohort: Cohort, last: float
+) -> Breaks:
+    """Where the association is not smooth."""
     delays = [d for d in (association.lag, association.lag + association.window) if d < math.inf]
-    changes = cohort.changes(predictor.terms.columns)
-    settling = [d + 4 * association.half_life for d in delays if association.half_life < math.inf]
-    return np.concatenate([changes + 1j * delay for delay in delays]), delays + settling
+    breaks = reduce(or_, map(predictor.breaks(cohort, last).later, delays))
+    if association.half_life == math.inf:
+        return breaks
+    return breaks | breaks.later(4 * association.half_life)  # where the weights have settled
 
 
-def rough_size(
-    association: Association, predictor: LinearPredictor, time: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """A typical value at each time, and a typical spread, from the raw measurements."""
-    level, spread, unit = predictor.level, predictor.spread, predictor.time.std() or time.mean()
+class Size(NamedTuple):
+    """Roughly, of an association."""
+
+    mean: float
+    spread: float  # over subjects and times
+    between: float  # subjects at one time, which is what a baseline hazard cannot stand in for
+
+
+def rough_size(predictor: LinearPredictor, design: np.ndarray, is_event: np.ndarray) -> Size:
+    """From the association's design at the ends of the stretches at risk."""
+    rough, count = predictor.variation, predictor.x.shape[1]
+    fixed = design[:, :count] @ rough.beta
+    z = design[is_event, count : count + len(predictor.effects)]
+    random = float(np.sqrt(np.vdot(z @ rough.covariance, z) / len(z)))
+    spread = float(np.hypot(random, fixed.std())) or 1.0  # one that never varies is refused later
+    return Size(float(fixed.mean()), spread, random or spread)
+
+
+def typical_levels(
+    association: Association, predictor: LinearPredictor, time: np.ndarray, rate: float
+) -> np.ndarray:
+    """At each time, given the typical `rate` of those associations that are rates of change."""
     if association.kind == "area":
-        length = np.clip(
-            time - association.lag, 0, min(association.window, association.half_life / np.log(2))
-        )
-        return level * length, spread * np.sqrt(np.mean(length**2))
-    per_spread = {
-        "slope": 1 / unit,
-        "acceleration": 1 / unit**2,
-        "change": min(1, association.window / unit),
-    }
-    if association.kind in per_spread:
-        return np.zeros_like(time), spread * per_spread[association.kind]
-    return np.full_like(time, level), spread
+        longest = min(association.window, association.half_life / np.log(2))
+        return predictor.level * np.clip(time - association.lag, 0, longest)
+    return np.full_like(time, rate if association.kind in RATES else predictor.level)

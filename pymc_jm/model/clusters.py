@@ -1,6 +1,6 @@
 """Centres or studies: a grouping above the subject, whose effects are population parameters."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -46,8 +46,11 @@ class Clusters:
 class ClusterEffects:
     """One submodel's independent normal effects for each cluster, as a (term, cluster) parameter."""
 
-    def __init__(self, terms: Sequence[RandomTerm], rows: Table, clusters: Clusters) -> None:
-        self.designs, self._count = [Design(term.terms, rows) for term in terms], len(clusters.labels)
+    def __init__(
+        self, terms: Sequence[RandomTerm], rows: Table, clusters: Clusters, splines: Mapping[str, dict]
+    ) -> None:
+        self.designs = [Design(term.terms, rows, splines) for term in terms]
+        self._count = len(clusters.labels)
         for term, design in zip(terms, self.designs, strict=True):
             if term.correlated and len(design.labels) > 1:
                 raise FormulaError(

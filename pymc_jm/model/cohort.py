@@ -1,6 +1,6 @@
 """The subjects, their visits, and the value of any covariate at any time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,6 +45,21 @@ class History:
         return keys(self.subject, self.time)[np.diff(self.subject, prepend=-1) == 0]
 
 
+@dataclass(frozen=True)
+class Scenario:
+    """Covariates that take other `values`, by subject, from each subject's `start`.
+
+    Their effect then runs the course that the formulas give it from the time `since`.
+    """
+
+    values: dict[str, np.ndarray]
+    start: np.ndarray
+    since: float
+
+    def changed(self, frame: pd.DataFrame, subject: np.ndarray) -> pd.DataFrame:
+        return frame.assign(**{name: new[subject] for name, new in self.values.items() if name in frame})
+
+
 @dataclass
 class Cohort:
     subjects: Table  # one row each, in the order of the ids
@@ -52,6 +67,7 @@ class Cohort:
     time: str
     end: np.ndarray  # of each subject's follow-up
     histories: dict[str, History] = field(default_factory=dict)
+    scenario: Scenario | None = None
 
     @property
     def visit_times(self) -> np.ndarray:
@@ -102,3 +118,29 @@ class Cohort:
             elif column != self.time:
                 frame[column] = self.history(column).at(subject, held_at).array
         return frame
+
+    def in_force(self, frame: pd.DataFrame, subject: np.ndarray, held_at: np.ndarray) -> pd.DataFrame:
+        """The rows, with the values of any scenario that has started."""
+        if self.scenario is None:
+            return frame
+        has_started = held_at >= self.scenario.start[subject]
+        changed = self.scenario.changed(frame[has_started], subject[has_started])
+        return pd.concat([frame[~has_started], changed]).sort_index()
+
+    def accrued(
+        self,
+        design: Callable[[pd.DataFrame], np.ndarray],
+        frame: pd.DataFrame,
+        subject: np.ndarray,
+        held_at: np.ndarray,
+    ) -> np.ndarray:
+        """The design at the rows, plus what any scenario has added in the time since it started."""
+        if self.scenario is None:
+            return design(frame)
+        start = self.scenario.start[subject]
+        has_started = held_at >= start
+        elapsed = np.maximum(frame[self.time].to_numpy() - start, 0)
+        early = frame.assign(**{self.time: self.scenario.since + elapsed})[has_started]
+        matrix = design(frame).copy()
+        matrix[has_started] += design(self.scenario.changed(early, subject[has_started])) - design(early)
+        return matrix

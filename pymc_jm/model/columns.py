@@ -35,21 +35,26 @@ def stacked(groups: Iterable[Iterable[Column]], owners: np.ndarray) -> LinearArr
 
 
 def factorise(
-    columns: Iterable[Column], owners: np.ndarray, nodes: int
+    columns: Iterable[Column], owners: np.ndarray, stretch: np.ndarray, nodes: int
 ) -> tuple[LinearArrays, list[np.ndarray]]:
-    """Write (nodes, panels) columns as multiples, one per panel, of a few shared functions of time.
+    """Write (nodes, panels) columns as multiples, one per stretch, of a few shared functions of time.
 
     Any number of straight-line markers and covariates then cost the hazard only two bases, 1 and t.
+    `owners` are the stretches', and `stretch` is each panel's.
     """
-    bases, multipliers = [np.ones((nodes, owners.shape[1]))], []
+
+    def products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.bincount(stretch, np.einsum("kp,kp->p", left, right), owners.shape[1])
+
+    bases, multipliers = [np.ones((nodes, len(stretch)))], []
     table: list[tuple] = []
     for values, *indices in columns:
         if not values.any() and table:
             continue
         tolerance = 1e-8 * np.abs(values).max(axis=0)
         for place, basis in enumerate([*bases, values]):  # noqa: B007
-            multiplier = (values * basis).sum(0) / np.maximum((basis**2).sum(0), 1e-300)
-            if (np.abs(values - multiplier * basis) <= tolerance).all():
+            multiplier = products(values, basis) / np.maximum(products(basis, basis), 1e-300)
+            if (np.abs(values - multiplier[stretch] * basis) <= tolerance).all():
                 break
         if place == len(bases):
             bases.append(values)

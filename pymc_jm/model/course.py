@@ -4,6 +4,7 @@ Competing risks lead from one state to an ending each, and a recurrent event lea
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Course:
         self.recurrent = [name for name, event in events.items() if event.recurrent is not None]
         self.is_interval_censored = any(formula.earliest for formula in formulas.values())
         for name, event in events.items():
-            self._check(name, event, formulas[name], len(events))
+            self._check(name, event, formulas[name])
         pairs = {name: e.transition or ("", "" if e.recurrent else name) for name, e in events.items()}
         self.states = list(dict.fromkeys(state for pair in pairs.values() for state in pair))
         self.moves = {name: tuple(map(self.states.index, pair)) for name, pair in pairs.items()}
@@ -37,7 +38,7 @@ class Course:
             name: self.endings.index(to) for name, (_, to) in pairs.items() if to in self.endings
         }
 
-    def _check(self, name: str, event: Event, formula: EventFormula, count: int) -> None:
+    def _check(self, name: str, event: Event, formula: EventFormula) -> None:
         if event.recurrent is not None:
             check_choice("`recurrent`", event.recurrent, ["gap", "calendar"])
         pair = event.transition
@@ -54,11 +55,17 @@ class Course:
             raise FormulaError(
                 f"{name!r} needs its rows at risk: `Surv(start, stop, event)` and `data=`."
             )
-        if formula.earliest and (count > 1 or event.data is not None):
+        if formula.earliest and event.data is not None:
             raise FormulaError(
-                f"{name!r} is interval-censored, so it must be the only event, with one row per "
-                "subject: beside another, it is unknown which came first."
+                f"{name!r} is interval-censored, so it takes one row a subject, not `data=`."
             )
+        check_choice("`ties`", event.ties, ["auto", "exact"])
+
+    @property
+    def rivals(self) -> list[list[str]]:
+        """Sets of events of which the first to happen prevents the rest. A recurrence prevents none."""
+        together = [name for name in self.moves if name not in self.recurrent]
+        return [names for names in [together, *([name] for name in self.recurrent)] if names]
 
     def has_history(self, name: str) -> bool:
         """Whether the event's rows before a landmark hold outcomes that a prediction needs."""
@@ -83,6 +90,23 @@ class Course:
         subjects.refuse(count > 1, f"More than one of {list(self.terminal)} happens", remedy)
         self.check_paths(events, subjects)
         return end
+
+    def competing_throughout(self, events: ByEvent, subjects: int) -> dict[str, Spells]:
+        """The spells, with each ending at risk until the end of an interval that holds another.
+
+        A table may censor the rivals of an interval-censored event at either end of its interval.
+        """
+        opens, closes = np.full((2, subjects), np.inf)
+        for own in events.values():
+            if own.earliest is not None:
+                who = own.subject[own.happened]
+                opens[who], closes[who] = own.earliest[own.happened], own.stop[own.happened]
+        extended = dict(events)
+        for name in self.terminal:
+            own = events[name]
+            is_inside = own.is_last & (own.stop * (1 + ROUNDING) >= opens[own.subject])
+            extended[name] = replace(own, stop=np.where(is_inside, closes[own.subject], own.stop))
+        return extended
 
     def check_paths(self, events: ByEvent, subjects: Table) -> None:
         """A subject is at risk of a transition only while in the state that it leaves."""

@@ -1,11 +1,14 @@
-"""A model in words, for people, and as JSON, which ties a stored result to it."""
+"""A model as JSON, which ties a stored result to it.
+
+Its `choices` are what the defaults made of the data: knots, bases, centres and priors' scales. A
+result's own win, so that it keeps its meaning when a default changes.
+"""
 
 import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import xarray as xr
 
@@ -13,13 +16,15 @@ from pymc_jm.errors import ResultError
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import stable_mean
 from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.migration import from_format_1
 from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.syntax import column_names
 
-FORMAT = 1
+FORMAT = 2
 KEY = "pymc_jm_model"
+FOLLOWS_CHOICES = "choices", "priors", "prior constants"
+MAY_BE_PARTIAL = "choices", "recorded"  # an earlier format stored fewer of these
 
 
 def _tight(formula: str) -> str:
@@ -53,14 +58,17 @@ def _describe_event(event: EventModel) -> dict[str, Any]:
     return {
         "formula": _tight(event.formula.text),
         "baseline": event.options.baseline,
-        "knots": event.baseline.knots,
-        "centre": event.centre,
         "strata": event.strata,
         "terms": event.design.describe(),
         **_given(transition=event.options.transition, recurrent=event.options.recurrent),
-        **_given(association_knots=event.associations.knots),
         "data": {"events": spells.happened.sum(), "time at risk": (spells.stop - spells.start).sum()},
     }
+
+
+def _options_given(event: EventModel) -> dict[str, Any]:
+    """A stored choice may take the place of a default, but not if it was itself the user's."""
+    options = event.options
+    return {"knots": options.knots is not None, "centre": sorted(options.centre), "ties": options.ties}
 
 
 def describe(spec: Specification, priors: Priors) -> str:
@@ -76,6 +84,8 @@ def describe(spec: Specification, priors: Priors) -> str:
         **_given(clusters=spec.clusters.labels.tolist(), from_origin=spec.from_origin),
         "priors": priors.text,
         "prior constants": priors.numbers,
+        "choices": spec.choices | {"effects": priors.choices},
+        "recorded": {"options": {name: _options_given(event) for name, event in spec.events.items()}},
     }
     return json.dumps(description, default=lambda array: array.tolist(), ensure_ascii=False)
 
@@ -88,7 +98,7 @@ def stamp(model: pm.Model, description: str) -> None:
 
 def _differences(ours: Any, theirs: Any, path: str) -> Iterator[str]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key in ours | theirs:
+        for key in theirs if path.startswith(MAY_BE_PARTIAL) else ours | theirs:
             yield from _differences(ours.get(key), theirs.get(key), f"{path} > {key}" if path else key)
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         # Sums over rows round differently in another order, by an amount that the largest sets.
@@ -106,7 +116,8 @@ def _is_close(ours: Any, theirs: Any, size: float) -> bool:
     return ours == theirs
 
 
-def check_result(description: str, idata: xr.DataTree) -> None:
+def stored_description(idata: xr.DataTree) -> dict[str, Any]:
+    """In the present format. It is only ever read as data."""
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
         raise ResultError("Expected a result of `fit()`, with a posterior group.")
     stored = idata["posterior"].attrs.get(KEY)
@@ -114,69 +125,27 @@ def check_result(description: str, idata: xr.DataTree) -> None:
         stored = idata["constant_data"][KEY].item()
     try:
         theirs = json.loads(str(stored))
-    except ValueError:
+        theirs = from_format_1(theirs) if theirs["format"] == 1 else theirs
+    except (ValueError, TypeError, KeyError):
         raise ResultError(
             "The result holds no description of its model. Use `fit()`, or `pm.sample` on `model.pymc`."
         ) from None
-    if found := list(_differences(json.loads(description), theirs, "")):
+    if theirs["format"] != FORMAT:
+        raise ResultError(f"The result is in format {theirs['format']}, of a later release. Upgrade.")
+    return theirs
+
+
+def differences(description: str, theirs: dict[str, Any]) -> list[str]:
+    return list(_differences(json.loads(description), theirs, ""))
+
+
+def refuse_another_model(found: list[str]) -> None:
+    if found:
         raise ResultError(
             f"The result comes from a different model; it differs in: {'; '.join(found[:6])}. Rebuild "
             "the model with the formulas, options and data of that fit, or fit this one."
         )
 
 
-def in_words(spec: Specification, priors: Priors) -> str:
-    cohort = spec.cohort
-    lines = [
-        f"Joint model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}",
-        "",
-        "Markers",
-    ]
-    for name, marker in spec.markers.items():
-        late = marker.is_measured(spec.late_visits).sum()
-        missing = len(cohort.visit_times) + len(spec.late_visits.subject) - late - len(marker.y)
-        rows = f"{len(marker.y)} rows used, from {len(np.unique(marker.rows.subject))} subjects"
-        rows += f"; {missing} left out as missing" * bool(missing)
-        rows += f"; {late} dropped after follow-up" * bool(late)
-        rows += "".join(f"; {k} is {level!r}" for k, level in enumerate(marker.response_levels) if k)
-        lines += [f"  {name} ({marker.family.name}): {marker.formula.text}", f"    {rows}"]
-        lines += (
-            [f"    log sigma ~ {' + '.join(marker.log_sigma.fixed.labels)}"] if marker.log_sigma else []
-        )
-        lines += [f"    {option}: {expression}" for option, expression in marker.formula.by_row.items()]
-    lines += [
-        "",
-        "Events" + " (competing)" * (len(spec.course.terminal) > 1 and not spec.course.is_multistate),
-    ]
-    for name, event in spec.events.items():
-        spells = event.spells
-        count = f"{spells.happened.sum()} events in {len(spells.stop)} intervals at risk"
-        count += f"; {len(event.baseline.knots) - 1} baseline segments" * event.baseline.takes_knots
-        count += f"; {len(event.strata)} strata" * bool(event.formula.strata)
-        count += f"; recurrent, on the {event.options.recurrent} clock" * bool(event.options.recurrent)
-        count += (
-            "; from {!r} to {!r}".format(*event.options.transition) if event.options.transition else ""
-        )
-        if spells.earliest is not None:
-            count += f"; {(spells.earliest < spells.stop).sum()} known only to lie in an interval"
-        lines += [f"  {name} ({event.options.baseline} baseline): {event.formula.text}", f"    {count}"]
-        lines += [
-            f"    {label} at {np.round(at, 4).tolist()}"
-            for label, at in event.associations.knots.items()
-        ]
-        statuses = spells.rows.frame.loc[~spells.happened, column_names(event.formula.status)]
-        for column, labels in statuses.select_dtypes("category").items():
-            counts = labels.cat.remove_unused_categories().value_counts().items()
-            lines += [
-                f"    not the event, by {column}: {', '.join(f'{n} {label!r}' for label, n in counts)}"
-            ]
-    if varying := [column for column, history in cohort.histories.items() if len(history.changes)]:
-        lines += ["", "Time-varying covariates, carried forward from visits"]
-        lines += [f"  {c} (missing at {cohort.visits.frame[c].isna().sum()} visits)" for c in varying]
-    lines += [f"\n{len(spec.clusters.labels)} clusters, by {column}" for column in spec.clusters.columns]
-    lines += ["", "Random effects (each line is correlated)" + ", as at time 0" * spec.from_origin]
-    labels = np.array(spec.effect_labels)
-    lines += [f"  {', '.join(labels[spec.blocks == block])}" for block in dict.fromkeys(spec.blocks)]
-    return "\n".join(
-        [*lines, "", "Priors", *(f"  {name} ~ {text}" for name, text in priors.text.items())]
-    )
+def check_result(description: str, idata: xr.DataTree) -> None:
+    refuse_another_model(differences(description, stored_description(idata)))

@@ -1,7 +1,7 @@
 """Formulas evaluated by formulaic, frozen so that they give the same columns on new rows."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,11 +11,11 @@ import pandas as pd
 from formulaic import Formula, ModelSpec
 from formulaic.errors import DataMismatchWarning
 from formulaic.transforms import TRANSFORMS, C, basis_spline, stateful_transform
-from formulaic.transforms.cubic_spline import cubic_spline
 from formulaic.utils.stateful_transforms import stateful_eval
 from scipy.linalg import qr
 
 from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.model.natural_spline import natural_spline
 from pymc_jm.model.syntax import column_names
 from pymc_jm.model.tables import Table
 
@@ -31,7 +31,8 @@ def _factor(values: pd.Series, *args: Any, **kwargs: Any) -> Any:
 
 # Formulas see these and formulaic's own transforms, and none of the caller's variables.
 FUNCTIONS = {
-    "ns": stateful_transform(partial(cubic_spline, constraints="center")),
+    "ns": natural_spline,
+    "c": lambda *values: list(values),
     "bs": stateful_transform(partial(basis_spline.__wrapped__, extrapolation="extend")),
     "C": _factor,
     "factor": _factor,
@@ -99,10 +100,17 @@ def _refuse_row_dependence(
 class Design:
     """The right side of a formula, with the levels, knots and scalings of the rows it first saw.
 
-    `reach` holds further rows that B-splines' boundary knots must cover.
+    `reach` holds further rows that B-splines' boundary knots must cover, and `splines` any
+    natural splines' bases that are already chosen.
     """
 
-    def __init__(self, terms: str, rows: Table, reach: pd.DataFrame | None = None) -> None:
+    def __init__(
+        self,
+        terms: str,
+        rows: Table,
+        splines: Mapping[str, dict],
+        reach: pd.DataFrame | None = None,
+    ) -> None:
         self.terms = terms
         frame = rows.frame[column_names(terms)].copy()
         for name, column in frame.select_dtypes("category").items():
@@ -124,7 +132,7 @@ class Design:
                     for call, kept in wide.model_spec.transform_state.items()
                     if call.startswith("bs(")
                 }
-            fitted = self._fit(formula, frame, state)
+            fitted = self._fit(formula, frame, state | dict(splines))
             self.spec, matrix = fitted.model_spec, np.asarray(fitted, dtype=float)
             self.labels = [name.replace("`", "") for name in self.spec.column_names]
         if not 0 < len(self.labels) <= MAX_COLUMNS:
@@ -151,9 +159,28 @@ class Design:
             )
         return matrix
 
+    def part(self, expression: str, frame: pd.DataFrame) -> np.ndarray:
+        """The columns of an expression within the formula; for labels, one of their codes."""
+        names = TRANSFORMS | FUNCTIONS | dict(frame.items())
+        with evaluating(expression):
+            values = stateful_eval(expression, names, None, dict(self.spec.transform_state), None)
+        values = getattr(values, "__wrapped__", values)
+        if isinstance(values, dict):
+            return np.column_stack([column for key, column in values.items() if str(key)[:2] != "__"])
+        if np.asarray(values).dtype.kind not in "biuf":
+            values = pd.factorize(np.asarray(values))[0]
+        return np.asarray(values, float).reshape(len(frame), -1)
+
     def describe(self) -> dict[str, Any]:
         levels = {name: s["categories"] for name, (_, s) in self.spec.encoder_state.items() if s}
-        return {"columns": self.labels, "levels": levels, "transforms": self.spec.transform_state}
+        transforms = {c: kept for c, kept in self.spec.transform_state.items() if c[:3] != "ns("}
+        return {"columns": self.labels, "levels": levels, "transforms": transforms}
+
+
+def splines_of(designs: Sequence[Design]) -> dict[str, dict]:
+    """The basis of each natural spline, by its call."""
+    states = (state for design in designs for state in design.spec.transform_state.items())
+    return {call: kept for call, kept in states if call[:3] == "ns("}
 
 
 def refuse_collinear(matrix: np.ndarray, labels: Sequence[str], where: str) -> None:

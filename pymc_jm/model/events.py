@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError, FormulaError
-from pymc_jm.model.associations import association_design, kinks
+from pymc_jm.model.associations import association_breaks, association_design
 from pymc_jm.model.baselines import BASELINES, Weibull
+from pymc_jm.model.breaks import Breaks, TimeTerms
 from pymc_jm.model.clusters import ClusterEffects, Clusters
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.columns import ONE, Column, factorise, stacked
-from pymc_jm.model.design import Design, refuse_collinear
+from pymc_jm.model.design import Design, refuse_collinear, splines_of
 from pymc_jm.model.families import stable_mean
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.hazard_terms import Associations, Atom
@@ -40,7 +41,8 @@ class EventModel:
     """log h = log h0(t) + (w - centre)'gamma + (f(t) - centre)'alpha + any frailty and cluster effects.
 
     Its kernels read the vector theta: 1, the parameters in `sizes`, and for a Weibull baseline each
-    stratum's log(shape) and then shape - 1. The baseline spans time 0 too if `from_zero`.
+    stratum's log(shape) and then shape - 1. The baseline spans time 0 too if `from_zero`. `chosen` is
+    what a stored result holds of `choices`.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class EventModel:
         cohort: Cohort,
         links: Links,
         from_zero: bool,
+        chosen: Mapping[str, Any],
     ) -> None:
         check_choice("baseline", options.baseline, BASELINES)
         check_nodes(options.nodes)
@@ -62,7 +65,7 @@ class EventModel:
             seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
             raise DataError(f"There are no events: `{status}` is never true, with values {seen}.")
         self.spells = spells = spells.restarting() if options.recurrent == "gap" else spells
-        self.event_times = spells.on_clock.stop[spells.happened]
+        self.event_times = spells.on_clock.event_times
 
         # One row for each stretch of constant covariates fixes levels, centring and priors.
         changes = cohort.changes(self.cohort_columns)
@@ -73,8 +76,11 @@ class EventModel:
         )
         self.ends_in_event = spells.happened[source] & (stop == spells.stop[source])
         reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
-        self.design = Design(formula.terms.fixed, rows, reach)
-        self.clustered = ClusterEffects(formula.terms.clustered, rows, links.clusters)
+        splines = chosen.get("splines", {})
+        self.design = Design(formula.terms.fixed, rows, splines, reach)
+        self.clustered = ClusterEffects(formula.terms.clustered, rows, links.clusters, splines)
+        self._own_designs = [self.design, *self.clustered.designs]
+        self._time_terms = TimeTerms(self._own_designs, cohort.time, cohort.end.max())
         self.strata = pd.Index(sorted(as_labels(rows.frame, formula.strata).unique()))
         if len(self.strata) > MAX_STRATA:
             raise DataError(
@@ -82,9 +88,22 @@ class EventModel:
             )
         self.event_strata = self._stratum(rows.frame)[self.ends_in_event]
         spanned = spells.from_zero() if from_zero else spells.on_clock
-        self.baseline = BASELINES[options.baseline](spanned, options.knots, self.event_strata)
+        kind, knots = BASELINES[options.baseline], options.knots
+        self.baseline = kind(
+            spanned, chosen.get("knots") if knots is None and kind.takes_knots else knots
+        )
+        self.nodes = options.nodes or self.baseline.default_nodes
 
-        self.associations = Associations(formula, self.design, links.predictors, links.frailties, stop)
+        self.associations = Associations(
+            formula,
+            self.design,
+            links.predictors,
+            links.frailties,
+            lambda term, source: association_design(term, source, cohort, rows.subject, stop, held_at),
+            stop,
+            self.ends_in_event,
+            chosen,
+        )
         self.covariates, self.terms = self.associations.covariates, self.associations.terms
         self.gamma_labels = [self.design.labels[j] for j in self.covariates]
         self.alpha_labels = [term.label for term in self.terms]
@@ -93,8 +112,8 @@ class EventModel:
             dict.fromkeys(a for term in self.nonlinear.values() for a in term.atoms)
         )
         self.w = self.design.matrix[:, self.covariates]
-        self.centre = self._choose_centre(options.centre)
-        self._refuse_confounded(cohort, stop, held_at)
+        self.centre = self._choose_centre({**chosen.get("centre", {}), **options.centre})
+        self._refuse_confounded(len(cohort.end))
 
         own = {"gamma": len(self.covariates), "alpha": len(self.terms), "cluster": self.clustered.size}
         self.sizes = {
@@ -103,6 +122,11 @@ class EventModel:
         self.sizes |= {f"{name}_{suffix}": size for suffix, size in own.items() if size}
         *starts, self._after_last = np.cumsum([1, *self.sizes.values()]).tolist()
         self._first = dict(zip(self.sizes, starts, strict=True))
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        own = {"knots": self.baseline.knots.tolist(), "centre": self.centre}
+        return own | {"splines": splines_of(self._own_designs)} | self.associations.choices
 
     @property
     def cohort_columns(self) -> list[str]:
@@ -145,20 +169,10 @@ class EventModel:
                 raise FormulaError(f"{value!r} cannot be the centre of {label!r}.")
         return centre | {label: float(value) for label, value in given.items()}
 
-    def _designs(
-        self, cohort: Cohort, subject: np.ndarray, time: np.ndarray, held_at: np.ndarray
-    ) -> dict[Atom, np.ndarray]:
-        return {
-            atom: association_design(atom.association, source, cohort, subject, time, held_at)
-            for atom, source in self.associations.sources.items()
-            if atom.association
-        }
-
-    def _refuse_confounded(self, cohort: Cohort, time: np.ndarray, held_at: np.ndarray) -> None:
+    def _refuse_confounded(self, count: int) -> None:
         """Terms that are collinear for arbitrary beta and b are collinear for all."""
         rng, subject, found = np.random.default_rng(0), self.rows.subject, self.associations
-        count = len(cohort.end)
-        atoms = {atom: rng.normal(size=count)[subject] for atom in found.spreads}
+        atoms = {atom: rng.normal(size=count)[subject] for atom in found.sizes}
         drawn = {}
         for source in dict.fromkeys(found.sources.values()):
             fixed, unit = source.x.shape[1], np.sqrt((source.matrix**2).mean(axis=0))
@@ -166,11 +180,11 @@ class EventModel:
             drawn[source][:, :fixed] = drawn[source][0, :fixed]
             for j, effect in enumerate(source.effects.tolist(), start=fixed):
                 atoms[Atom(effect=effect)] = drawn[source][:, j]
-        for atom, design in self._designs(cohort, subject, time, held_at).items():
+        for atom, design in found.designs.items():
             atoms[atom] = (design * drawn[found.sources[atom]]).sum(axis=1)
         plausible = {
             a: found.levels[a].mean()
-            + found.spreads[a] * (atoms[a] - atoms[a].mean()) / (atoms[a].std() or 1)
+            + found.sizes[a].spread * (atoms[a] - atoms[a].mean()) / (atoms[a].std() or 1)
             for a in self.curved_atoms
         }
         with np.errstate(all="ignore"):
@@ -186,51 +200,66 @@ class EventModel:
         labels = ["the baseline hazard"] * len(self.strata) + self.gamma_labels + self.alpha_labels
         refuse_collinear(np.column_stack(columns), labels, f"the hazard of {self.name!r}")
 
+    def breaks(self, cohort: Cohort, spells: Spells) -> Breaks:
+        """Where the hazard's terms jump or bend."""
+        changes, last = cohort.changes(self.cohort_columns), spells.stop.max(initial=0)
+
+        def rows() -> tuple[np.ndarray, pd.DataFrame]:
+            spell, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
+            return spells.subject[spell], self._frame(cohort, spells, spell, stop, (start + stop) / 2)
+
+        breaks = Breaks(changes) | self._time_terms.breaks(cohort, rows, last)
+        for atom, source in self.associations.sources.items():
+            breaks |= association_breaks(atom.association, source, cohort, last)
+        return breaks
+
     def arrays(
-        self, cohort: Cohort, spells: Spells, group: np.ndarray, groups: int, order: int | None = None
+        self, cohort: Cohort, spells: Spells, group: np.ndarray, groups: int, refinement: int
     ) -> dict[str, np.ndarray]:
         """The kernels' data for any intervals at risk, to be summed by each interval's `group`."""
-        breaks, times = cohort.changes(self.cohort_columns), np.zeros(0)
-        for atom, source in self.associations.sources.items():
-            assert atom.association
-            own, common = kinks(atom.association, source, cohort)
-            breaks, times = np.r_[breaks, own], np.r_[times, common]
+        sources = self.associations.sources
+
+        def stratum(spell: np.ndarray, time: np.ndarray) -> np.ndarray:
+            frame = self._frame(cohort, spells, spell, time, time)
+            return self._stratum(cohort.in_force(frame, spells.subject[spell], time))
+
         panels = Panels(
             self.baseline,
             spells,
-            order or self.options.nodes,
-            breaks,
-            times,
-            stratum=lambda spell, time: self._stratum(self._frame(cohort, spells, spell, time, time)),
-            columns=len(self.design.labels)
-            + sum(s.matrix.shape[1] for s in self.associations.sources.values()),
+            self.nodes * refinement,
+            self.breaks(cohort, spells),
+            stratum=stratum,
+            columns=len(self.design.labels) + sum(s.matrix.shape[1] for s in sources.values()),
         )
-        shape, owners = panels.times.shape, self.links.clusters.owners(cohort, panels.subject)
+        shape, times = panels.times.shape, panels.times.ravel()
+        owners = self.links.clusters.owners(cohort, panels.stretch_subject)
         spell, subject, held_at = (
             np.tile(a, shape[0]) for a in (panels.spell, panels.subject, panels.held_at)
         )
-        frame = self._frame(cohort, spells, spell, panels.times.ravel(), held_at)
+        frame = self._frame(cohort, spells, spell, times, held_at)
 
         def by_node(rows: np.ndarray) -> np.ndarray:
             return rows.T.reshape(rows.shape[1], *shape)
 
-        design = by_node(self.design(frame))
+        design, *clustered = (
+            by_node(cohort.accrued(own, frame, subject, held_at)) for own in self._own_designs
+        )
         designs = {
-            a: by_node(d)
-            for a, d in self._designs(cohort, subject, panels.times.ravel(), held_at).items()
+            atom: by_node(association_design(atom.association, source, cohort, subject, times, held_at))
+            for atom, source in sources.items()
         }
-        by_cluster = [column for own in self.clustered.designs for column in by_node(own(frame))]
+        by_cluster = itertools.chain.from_iterable(clustered)
         columns = itertools.chain(
             self._linear_columns(design, designs),
             self.clustered.columns(by_cluster, self._first.get(f"{self.name}_cluster", 0), ONE),
             self._weibull_columns(panels) if self.is_weibull else [],
         )
-        linear, bases = factorise(columns, owners, shape[0])
-        arrays = linear._asdict() | panels.arrays(bases, group[panels.spell], groups)._asdict()
+        linear, bases = factorise(columns, owners, panels.stretch, shape[0])
+        arrays = linear._asdict() | panels.arrays(bases, group, groups)._asdict()
         if not self.nonlinear:
             return arrays | {"curve": np.zeros((0, 0))}
         sums = [self._atom_columns(atom, designs, np.ones(shape), ONE) for atom in self.curved_atoms]
-        curved = stacked(sums, np.tile(owners, shape[0]))._asdict()
+        curved = stacked(sums, np.tile(owners[:, panels.stretch], shape[0]))._asdict()
         modifiers = np.array([design[term.column].ravel() for term in self.nonlinear.values()])
         return (
             arrays

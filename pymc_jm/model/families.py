@@ -42,6 +42,9 @@ class Family:
         Which measurements are possible, as a test of an array and in words.
     rough
         A typical m and its spread, from the measurements, to scale the default priors.
+    working
+        The measurements on roughly the scale of m, to scale the priors of associations. By default
+        they are given the mean and spread of `rough`.
     """
 
     distribution: Callable[..., Any]
@@ -52,6 +55,7 @@ class Family:
     allows: Callable[[Array], Array] = np.isfinite
     support: str = "a number"
     rough: Callable[[Array], tuple[float, float]] = _mean_and_sd
+    working: Callable[[Array], Array] | None = None
     name: str = "custom"
 
 
@@ -61,6 +65,16 @@ def _is_count(y: Array) -> Array:
 
 def _logistic(y: Array) -> tuple[float, float]:
     return logit(y.mean()), 2.0
+
+
+def _linearised_logit(y: Array) -> Array:
+    return logit(y.mean()) + (y - y.mean()) / (y.mean() * (1 - y.mean()))
+
+
+def _log_of_positive(y: Array) -> Array:
+    """A zero says nothing of m in a hurdle model, so it stands at the mean."""
+    logs = np.log(np.where(y > 0, y, 1))
+    return np.where(y > 0, logs, logs[y > 0].mean())
 
 
 def _binary_variance(m: Array) -> Array:
@@ -91,6 +105,7 @@ def _continuous() -> list[Family]:
             allows=lambda y: y > 0,
             support="positive",
             rough=lambda y: (np.log(y.mean()), np.log(y).std()),
+            working=np.log,
             name="gamma",
         ),
         Family(
@@ -101,6 +116,7 @@ def _continuous() -> list[Family]:
             allows=lambda y: (y > 0) & (y < 1),
             support="strictly between 0 and 1",
             rough=lambda y: (logit(y.mean()), logit(y).std()),
+            working=logit,
             name="beta",
         ),
         Family(
@@ -113,6 +129,7 @@ def _continuous() -> list[Family]:
             allows=lambda y: y >= 0,
             support="zero or positive",
             rough=lambda y: _mean_and_sd(np.log(y[y > 0])),
+            working=_log_of_positive,
             name="hurdle_lognormal",
         ),
     ]
@@ -146,6 +163,7 @@ def _counts() -> list[Family]:
             allows=_is_count,
             support="a count",
             rough=lambda y: (np.log(y.mean()), 1.0),
+            working=lambda y: np.log(y + 0.5),
             name=name,
         )
         for name, member in members.items()
@@ -166,6 +184,7 @@ def _categorical() -> list[Family]:
             allows=lambda y: np.isin(y, (0, 1)),
             support="0 or 1",
             rough=_logistic,
+            working=_linearised_logit,
             name="bernoulli",
         ),
         Family(
@@ -175,6 +194,7 @@ def _categorical() -> list[Family]:
             allows=_is_count,
             support="a count",
             rough=_logistic,
+            working=_linearised_logit,
             name="binomial",
         ),
         Family(
@@ -189,6 +209,7 @@ def _categorical() -> list[Family]:
             allows=_is_count,
             support="a count",
             rough=_logistic,
+            working=_linearised_logit,
             name="beta_binomial",
         ),
         Family(

@@ -48,14 +48,33 @@ class Spells:
 
     def restarting(self) -> Self:
         """With a clock that starts at entry, and again with the first row after each event."""
-        restarts = self.is_first | np.roll(self.happened, 1)
+        restarts = self.is_after_event
         return replace(self, origin=self.start[restarts][np.cumsum(restarts) - 1])
 
     @property
     def on_clock(self) -> Self:
         if self.origin is None:
             return self
-        return replace(self, start=self.start - self.origin, stop=self.stop - self.origin, origin=None)
+        start, stop = self.start - self.origin, self.stop - self.origin
+        earliest = None if self.earliest is None else self.earliest - self.origin
+        return replace(self, start=start, stop=stop, earliest=earliest, origin=None)
+
+    @property
+    def is_after_event(self) -> np.ndarray:
+        """Whether each is a subject's first, or the first since one of its events."""
+        return self.is_first | np.roll(self.happened, 1)
+
+    @property
+    def at_risk_since(self) -> np.ndarray:
+        """The start of the run that holds each, unbroken by an event or a gap."""
+        begins = self.is_after_event | (self.start * (1 - ROUNDING) > np.roll(self.stop, 1))
+        return self.start[begins][np.cumsum(begins) - 1]
+
+    @property
+    def event_times(self) -> np.ndarray:
+        """For an event in an interval, its middle."""
+        earliest = self.stop if self.earliest is None else self.earliest
+        return ((earliest + self.stop) / 2)[self.happened]
 
     @property
     def is_exact(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The `pm.Model` of a specification."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,20 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.model.correlations import CholeskyFactor
+from pymc_jm.model.correlations import CholeskyFactor, TriangularFactor
 from pymc_jm.model.entry import entry_terms
 from pymc_jm.model.events import EventModel
+from pymc_jm.model.jacobian import is_transformed, log_jacobians
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.priors import Priors, data, shared
+from pymc_jm.model.rule import HazardRule
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_terms
 
 ENTRY = "survival_to_entry"
 
 
-def build_model(spec: Specification, priors: Priors) -> pm.Model:
+def build_model(spec: Specification, priors: Priors, rule: HazardRule) -> pm.Model:
     labels, (rows, columns) = spec.effect_labels, spec.correlated_pairs
     coords = {"subject": spec.ids.tolist(), "effect": labels, "other_effect": labels}
     if len(rows):
@@ -29,22 +32,38 @@ def build_model(spec: Specification, priors: Priors) -> pm.Model:
     if spec.clusters.columns:
         coords["cluster"] = spec.clusters.labels.tolist()
     with pm.Model(coords=coords) as model:
-        sd, partial = priors.random_sd(spec), priors.random_partial(spec)
-        pairs = data("pairs", np.c_[rows, columns])
-        factor, unit = (
-            CholeskyFactor().apply(scale, partial, pairs) for scale in (sd, pt.ones_like(sd))
-        )
-        pm.Deterministic("random_corr", unit @ unit.T, dims=("effect", "other_effect"))
+        factor = _covariance_factor(spec, priors)
         shape = model.dim_lengths["subject"], len(labels)
         b = pm.MvNormal("b", np.zeros(len(labels)), chol=factor, dims=("subject", "effect"), shape=shape)
         for marker in spec.markers.values():
             _add_marker(model, marker, spec, priors, b)
         for event in spec.events.values():
-            _add_event(model, event, spec, priors, b)
+            _add_event_parameters(model, event, spec, priors)
+        spells = {name: event.spells for name, event in spec.events.items()}
+        arrays = rule.shared(partial(event_data, spec, spec.cohort, spells))
+        for name, terms in event_terms(spec, model.named_vars, b, arrays).items():
+            pm.Potential(f"{name}_likelihood", terms, dims="subject")
         if spec.from_origin:
-            pm.Potential(ENTRY, entry_terms(spec, model.named_vars, factor), dims="subject")
+            pm.Potential(ENTRY, entry_terms(spec, model.named_vars, factor, rule), dims="subject")
     priors.refuse_unused()
     return model
+
+
+def _covariance_factor(spec: Specification, priors: Priors) -> TensorVariable:
+    """The Cholesky factor of the effects' covariance. It also adds their SDs and correlations."""
+    axes = priors.effect_axes(spec)
+    is_anchored = not np.array_equal(axes, np.eye(len(axes)))
+    sd = priors.effect_sd("anchored_sd" if is_anchored else "random_sd", spec, axes)
+    partials, pairs = priors.random_partial(spec), data("pairs", np.column_stack(spec.correlated_pairs))
+    factor = CholeskyFactor().apply(sd, partials, pairs)
+    if is_anchored:
+        root = pt.specify_shape(data("effect_axes", axes), axes.shape) @ factor
+        factor = TriangularFactor().apply(root)
+        unit = factor / pm.Deterministic("random_sd", pt.sqrt((root**2).sum(1)), dims="effect")[:, None]
+    else:
+        unit = CholeskyFactor().apply(pt.ones_like(sd), partials, pairs)
+    pm.Deterministic("random_corr", unit @ unit.T, dims=("effect", "other_effect"))
+    return factor
 
 
 def _dim(model: pm.Model, name: str, labels: Any) -> str:
@@ -70,6 +89,9 @@ def _add_marker(
         priors.of_family(marker, parameter, dims)
     arrays = shared(name, marker_data(marker, spec.cohort))
     pm.Potential(f"{name}_likelihood", marker_terms(marker, model.named_vars, b, arrays), dims="subject")
+    if is_transformed(marker):
+        jacobians = np.bincount(subject, log_jacobians(marker), len(spec.ids))
+        pm.Potential(f"{name}_jacobian", data(f"{name}_jacobians", jacobians), dims="subject")
 
 
 def log_hazard_offset(event: EventModel, values: Mapping[str, Any]) -> Any:
@@ -84,8 +106,8 @@ def log_hazard_offset(event: EventModel, values: Mapping[str, Any]) -> Any:
     return offset
 
 
-def _add_event(
-    model: pm.Model, event: EventModel, spec: Specification, priors: Priors, b: TensorVariable
+def _add_event_parameters(
+    model: pm.Model, event: EventModel, spec: Specification, priors: Priors
 ) -> None:
     name, baseline = event.name, event.baseline
     alpha = (
@@ -112,8 +134,11 @@ def _add_event(
         else:
             pm.Deterministic(f"{name}_scale", pt.exp(-intercept / shape), dims=strata)
 
-    arrays = shared(name, event_data(event, spec.cohort, event.spells))
-    pm.Potential(f"{name}_likelihood", event_terms(event, model.named_vars, b, arrays), dims="subject")
+
+def marker_factors(spec: Specification, model: pm.Model) -> list[str]:
+    """The potentials that make up the likelihood of the measurements, given entry."""
+    names = [f"{name}_{part}" for name in spec.markers for part in ("likelihood", "jacobian")]
+    return [name for name in [*names, ENTRY] if name in model.named_vars]
 
 
 def likelihood_of(spec: Specification, model: pm.Model) -> dict[str, Any]:
@@ -123,5 +148,5 @@ def likelihood_of(spec: Specification, model: pm.Model) -> dict[str, Any]:
         if f"{name}_smoothing" in model.named_vars:
             roughness = (pt.diff(model[f"{name}_log_baseline"], 2) ** 2).sum(-1)
             penalties.append(-model[f"{name}_smoothing"] * roughness / 2)
-    names = [f"{name}_likelihood" for name in [*spec.markers, *spec.events]]
-    return {"likelihood": names + [ENTRY] * spec.from_origin, "penalties": penalties}
+    names = marker_factors(spec, model) + [f"{name}_likelihood" for name in spec.events]
+    return {"likelihood": names, "penalties": penalties}

@@ -7,7 +7,7 @@ import ast
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,13 +15,14 @@ import numpy as np
 
 from pymc_jm.density.quadrature import sobol
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.associations import rough_size
+from pymc_jm.model.associations import RATES, Size, rough_size, typical_levels
 from pymc_jm.model.design import Design, evaluating
 from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.syntax import Association, EventFormula, arguments, column_names
 
 MAX_BASES = 10
 MAX_TERMS = 200
+SAMPLE = 512
 FUNCTIONS: dict[str, Any] = {
     "I": lambda x: x,
     "abs": abs,
@@ -35,7 +36,7 @@ FUNCTIONS: dict[str, Any] = {
 class Atom(NamedTuple):
     """A linear function of the parameters and effects: an association, or one column of b."""
 
-    association: Association | None = None
+    association: Any = None
     effect: int = -1
 
 
@@ -69,14 +70,16 @@ class Term(NamedTuple):
 
 
 class Associations:
-    """An event formula's atoms and terms, with rough sizes from the raw measurements.
+    """An event formula's atoms and terms, with their rough sizes.
+
+    `rows` gives an association's design at the `times`, of which some are events'.
 
     Attributes
     ----------
     sources
         The predictor behind each atom that is an association.
-    levels, spreads
-        Each atom's typical value at each of the times, and its typical spread.
+    levels, sizes
+        Each atom's typical value at each of the times, and its rough size.
     knots
         Of each spline of an association, and the centre of each polynomial.
     """
@@ -87,31 +90,38 @@ class Associations:
         design: Design,
         predictors: Mapping[str, LinearPredictor],
         frailties: Mapping[str, int],
+        rows: Callable[[Association, LinearPredictor], np.ndarray],
         times: np.ndarray,
+        is_event: np.ndarray,
+        chosen: Mapping[str, Any],
     ) -> None:
         self.sources: dict[Atom, LinearPredictor] = {}
-        self.levels: dict[Atom, np.ndarray] = {}
-        self.spreads: dict[Atom, float] = {}
+        self.sizes: dict[Atom, Size] = {}
         self.knots: dict[str, list[float]] = {}
+        self._chosen = chosen
         factors = {
-            label: list(self._factors(association, predictors, frailties, times))
+            label: list(self._factors(association, predictors, frailties))
             for label, association in formula.associations.items()
         }
-        # Independent normal values of the atoms, at which nonlinear terms show their rough size.
-        normal = sobol(max(len(self.spreads), 1), 512).nodes[..., 0].T
-        self._sample = {
-            a: self.levels[a].mean() + s * z
-            for (a, s), z in zip(self.spreads.items(), normal, strict=False)
+        self.designs = {atom: rows(atom.association, source) for atom, source in self.sources.items()}
+        for atom, source in self.sources.items():
+            self.sizes[atom] = rough_size(source, self.designs[atom], is_event)
+        rates = {
+            a.association.label: self.sizes[a].mean for a in self.sources if a.association.kind in RATES
         }
+        self._rates = chosen.get("rates", rates)
+        self.levels = {atom: np.zeros(len(times)) for atom in self.sizes}
+        for atom, source in self.sources.items():
+            rate = self._rates.get(atom.association.label, 0.0)
+            self.levels[atom] = typical_levels(atom.association, source, times, rate)
+        self._sample = self._plausible_values(predictors.values())
         factors |= {
             label: self._transformed(label, call, factors) for label, call in formula.transforms.items()
         }
         self.covariates, self.terms = _sort_columns(design, factors)
         self._modifiers = design.matrix[:, [term.column for term in self.terms]]
         with np.errstate(all="ignore"):
-            self._typical = np.array([term(self._sample) for term in self.terms]).reshape(
-                -1, normal.shape[1]
-            )
+            self._typical = np.array([term(self._sample) for term in self.terms]).reshape(-1, SAMPLE)
         for term, values in zip(self.terms, self._typical, strict=True):
             if not np.isfinite(values).all():
                 raise FormulaError(
@@ -119,17 +129,33 @@ class Associations:
                     "itself, as in `log(y) ~ ...`."
                 )
 
+    def _plausible_values(self, predictors: Iterable[LinearPredictor]) -> dict[Atom, np.ndarray]:
+        """Normal values of the atoms, at which nonlinear terms show their rough size.
+
+        They are independent, but for one marker's own effects: far from the origin of time, an
+        intercept and a slope are nearly collinear, and only their combination is small.
+        """
+        normal = dict(
+            zip(self.sizes, sobol(max(len(self.sizes), 1), SAMPLE).nodes[..., 0].T, strict=False)
+        )
+        sample = {a: self.levels[a].mean() + self.sizes[a].spread * z for a, z in normal.items()}
+        for predictor in predictors:
+            atoms = [Atom(effect=effect) for effect in predictor.effects.tolist()]
+            if atoms and atoms[0] in sample:
+                root = np.linalg.cholesky(predictor.variation.covariance)
+                sample |= zip(atoms, root @ [normal[atom] for atom in atoms], strict=True)
+        return sample
+
     def _factors(
         self,
         association: Association,
         predictors: Mapping[str, LinearPredictor],
         frailties: Mapping[str, int],
-        times: np.ndarray,
     ) -> Iterator[Factor]:
         label, kind, name = association.label, association.kind, association.marker
 
         def effect(label: str, index: int, spread: float) -> Factor:
-            self.levels[atom := Atom(effect=index)], self.spreads[atom] = np.zeros(len(times)), spread
+            self.sizes[atom := Atom(effect=index)] = Size(0.0, spread, spread)
             return Factor(label, (atom,))
 
         if kind == "frailty":
@@ -139,12 +165,13 @@ class Associations:
         elif kind == "shared":
             own = predictors[name]
             labels = [f"{label}[{term}]" for term in own.random_labels]
-            yield from map(effect, labels, own.effects.tolist(), own.effect_spreads)
+            yield from map(
+                effect, labels, own.effects.tolist(), np.diagonal(own.variation.covariance) ** 0.5
+            )
         elif (source := predictors.get(f"{name}_log_sigma" if kind == "sd" else name)) is None:
             raise FormulaError(f"For {label}, give {name!r} a formula such as `sigma='~ (1 | id)'`.")
         else:
             self.sources[atom := Atom(association)] = source
-            self.levels[atom], self.spreads[atom] = rough_size(association, source, times)
             yield Factor(label, (atom,), (lambda values: np.exp(values[atom])) if kind == "sd" else None)
 
     def _transformed(self, label: str, call: str, known: Mapping[str, Sequence[Factor]]) -> list[Factor]:
@@ -171,7 +198,9 @@ class Associations:
             sample = function(self._sample) + np.zeros_like(self._sample[atoms[0]])
             if inner is call:
                 return [Factor(label, atoms, function)]
-            self.knots[label], bases = (_spline if basis == "ns" else _polynomial)(sample, *options)
+            make = _spline if basis == "ns" else _polynomial
+            chosen = self._chosen.get("association knots", {}).get(label)
+            self.knots[label], bases = make(sample, chosen, *options)
         return [
             Factor(f"{label}[{k}]", atoms, partial(lambda base, values: base(function(values)), base))
             for k, base in enumerate(bases, start=1)
@@ -187,10 +216,25 @@ class Associations:
 
     @property
     def covariance(self) -> np.ndarray:
-        """Of the terms, roughly, as the atoms vary."""
-        among = np.atleast_2d(np.cov(self._typical, bias=True))
+        """Of the terms, roughly, between subjects at one time."""
+        if "association covariance" in self._chosen:
+            return np.array(self._chosen["association covariance"])
+        shares = {atom: size.between / size.spread for atom, size in self.sizes.items()}
+        narrowing = np.array([math.prod(map(shares.__getitem__, set(t.atoms))) for t in self.terms])
+        among = np.atleast_2d(np.cov(narrowing[:, None] * self._typical, bias=True))
         among[np.abs(among) < 1e-12 * np.sqrt(np.outer(np.diagonal(among), np.diagonal(among)))] = 0
         return among * (self._modifiers.T @ self._modifiers) / len(self._modifiers)
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        if not self.terms:
+            return {}
+        covariance = self.covariance.tolist()
+        return {
+            "association knots": self.knots,
+            "rates": self._rates,
+            "association covariance": covariance,
+        }
 
 
 def _sort_columns(
@@ -224,20 +268,25 @@ def _count(option: str, name: str) -> int:
     return count
 
 
-def _polynomial(sample: np.ndarray, degree: str) -> tuple[list[float], list[Callable]]:
-    centre = float(sample.mean())
+def _polynomial(
+    sample: np.ndarray, chosen: list[float] | None, degree: str
+) -> tuple[list[float], list[Callable]]:
+    (centre,) = chosen or [float(sample.mean())]
     powers = range(1, _count(degree, "degree") + 1)
     return [centre], [partial(lambda power, x: (x - centre) ** power, power) for power in powers]
 
 
-def _spline(sample: np.ndarray, option: str) -> tuple[list[float], list[Callable]]:
+def _spline(
+    sample: np.ndarray, chosen: list[float] | None, option: str
+) -> tuple[list[float], list[Callable]]:
     """A restricted cubic spline in Harrell's basis: x itself, and a column for each inner knot."""
     if re.match(r"knots\s*=", option):
         knots = [float(knot) for knot in ast.literal_eval(option.partition("=")[2].strip())]
         if not (2 <= len(knots) <= MAX_BASES + 1 and (np.diff(knots) > 0).all()):
             raise ValueError(f"`knots` must be 2 to {MAX_BASES + 1} increasing values.")
     else:
-        knots = np.quantile(sample, np.linspace(0.05, 0.95, _count(option, "df") + 1)).tolist()
+        shares = np.linspace(0.05, 0.95, _count(option, "df") + 1)
+        knots = chosen or np.quantile(sample, shares).tolist()
     *_, near, last = knots
 
     def column(knot: float, x: Any) -> Any:

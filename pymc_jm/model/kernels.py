@@ -14,7 +14,7 @@ type Array = np.ndarray
 
 NO_EFFECT, BY_CLUSTER = -1, -2
 CHUNK = 512
-_TAYLOR = tuple(1 / np.cumprod(np.r_[1.0, 1:13])[::-1])
+_TAYLOR = tuple(1 / np.cumprod(np.r_[1.0, 1:11])[::-1])
 
 
 @njit(**JIT)
@@ -97,21 +97,17 @@ def gaussian_gradient(
     return mean_bar, sigma_bar
 
 
-@njit(**INNER)
-def _exponentiate(x: Array, bits: Array, powers: Array) -> None:
-    """exp in place, to 1e-13, saturating at exp(709). numba's own exp is not vectorised.
-
-    `powers` is the scratch array `bits`, viewed as floats.
-    """
-    for i in range(len(x)):
-        value = -700.0 if x[i] < -700 else 709.0 if x[i] > 709 else x[i]
-        twos = np.floor(value / np.log(2) + 0.5)
-        remainder, series = value - twos * np.log(2), 0.0
-        for coefficient in _TAYLOR:
-            series = series * remainder + coefficient
-        x[i], bits[i] = series, (np.int64(twos) + 1023) << 52
-    for i in range(len(x)):
-        x[i] *= powers[i]
+@njit(**INNER, forceinline=True)
+def _exp(x: float) -> float:
+    """To 3e-13, saturating at exp(709). numba's own exp is not vectorised, nor a cast to integers."""
+    x = -700.0 if x < -700 else 709.0 if x > 709 else x
+    twos = np.floor(x / np.log(2) + 0.5)
+    remainder, series = x - twos * np.log(2), 0.0
+    for coefficient in _TAYLOR:
+        series = series * remainder + coefficient
+    # Adding 2^52 leaves the biased exponent in the lowest bits, from where it is shifted into place.
+    exponent = np.float64(twos + (2.0**52 + 1023)).view(np.int64)
+    return series * np.int64(exponent << 52).view(np.float64)
 
 
 @njit(**INNER)
@@ -132,49 +128,56 @@ def hazard(
     first: Array,
     weights: Array,
     happened: Array,
+    stretch: Array,
     group: Array,
     groups: Array,
 ) -> tuple[Array, Array, Array]:
     """The log-likelihood of each of groups[0] groups of panels, then what the gradient needs.
 
-    The log hazard is the sum of `bases` (basis, node, panel), weighted first by the rows of `trend`
-    and then by the baseline's coefficients from `first` on, plus `curve` (node, panel) unless that
-    is empty. A panel's last node is its end. Panels are fastest in order of `first`.
+    The log hazard is trend[0] + baseline[first], plus `curve` (node, panel) unless that is empty, plus
+    the `bases` (basis, node, panel). Those are weighted by the rest of `trend` (basis, stretch), and
+    then by the next coefficients less baseline[first]: B-splines sum to 1, so the first is left out.
+    A panel's last node is its end. Panels are fastest in order of `first`.
     """
     count, nodes, panels = bases.shape
-    by_group, slopes, curve_slopes = np.zeros(groups[0]), np.zeros((count, panels)), curve.copy()
-    total, scratch, bits = np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK, dtype=np.int64)
-    powers = bits.view(np.float64)
+    by_group, slopes, curve_slopes = np.zeros(groups[0]), np.zeros((count + 1, panels)), curve.copy()
+    total, rate, own_trend = np.empty(CHUNK), np.empty(CHUNK), np.empty((len(trend), CHUNK))
     # Both passes over a chunk's bases find them in the cache. Unsigned indices need no wrap-around.
-    start = 0
+    start, trend_bases = 0, len(trend) - 1
     while start < panels:
-        at, size = np.uint64(start), _run(first, start)
-        rate, offset = scratch[:size], first[start] - len(trend)
-        start += len(rate)
-        for i in range(size):
-            total[i] = 0
-        for k in range(nodes):
+        at, size, lowest = np.uint64(start), _run(first, start), first[start]
+        start += np.int64(size)
+        for r in range(len(trend)):
             for i in range(size):
-                rate[i] = curve[k, at + i] if len(curve) else 0.0
-            for r in range(len(trend)):
+                own_trend[r, i] = trend[r, np.uint64(stretch[at + i])]
+        for k in range(nodes):
+            level = baseline[lowest]
+            for i in range(size):
+                rate[i] = level + own_trend[0, i]
+            if len(curve):
                 for i in range(size):
-                    rate[i] += trend[r, at + i] * bases[r, k, at + i]
-            for r in range(len(trend), count):
-                coefficient = baseline[offset + r]
+                    rate[i] += curve[k, at + i]
+            for r in range(trend_bases):
+                for i in range(size):
+                    rate[i] += own_trend[r + 1, i] * bases[r, k, at + i]
+            for r in range(trend_bases, count):
+                coefficient = baseline[lowest + 1 + r - trend_bases] - level
                 for i in range(size):
                     rate[i] += coefficient * bases[r, k, at + i]
+            # From here on, `rate` is the slope of the log-likelihood in the log hazard.
             if k < nodes - 1:
-                _exponentiate(rate, bits, powers)
                 for i in range(size):
-                    rate[i] *= -weights[k, at + i]
-                    total[i] += rate[i]
+                    rate[i] = -weights[k, at + i] * _exp(rate[i])
+                    slopes[0, at + i] += rate[i]
             else:
                 for i in range(size):
-                    total[i] += happened[at + i] * rate[i]
-                    rate[i] = happened[at + i]
+                    exposure = weights[k, at + i] * _exp(rate[i])
+                    total[i] = slopes[0, at + i] - exposure + happened[at + i] * rate[i]
+                    rate[i] = happened[at + i] - exposure
+                    slopes[0, at + i] += rate[i]
             for r in range(count):
                 for i in range(size):
-                    slopes[r, at + i] += rate[i] * bases[r, k, at + i]
+                    slopes[r + 1, at + i] += rate[i] * bases[r, k, at + i]
             if len(curve):
                 for i in range(size):
                     curve_slopes[k, at + i] = rate[i]
@@ -190,25 +193,28 @@ def hazard_gradient(
     baseline: Array,
     curve: Array,
     first: Array,
+    stretch: Array,
     group: Array,
     slopes: Array,
     curve_slopes: Array,
 ) -> tuple[Array, Array, Array]:
-    trend_bar, baseline_bar, curve_bar = np.empty(trend.shape), np.zeros(len(baseline)), curve.copy()
+    trend_bar, baseline_bar, curve_bar = np.zeros(trend.shape), np.zeros(len(baseline)), curve.copy()
     start, weight = 0, np.empty(CHUNK)
     while start < len(first):
-        at, size, offset = np.uint64(start), _run(first, start), first[start] - len(trend)
-        start += len(weight[:size])
+        at, size, lowest = np.uint64(start), _run(first, start), first[start]
+        start += np.int64(size)
         for i in range(size):
             weight[i] = bar[np.uint64(group[at + i])]
         for r in range(len(trend)):
             for i in range(size):
-                trend_bar[r, at + i] = weight[i] * slopes[r, at + i]
-        for r in range(len(trend), len(slopes)):
-            total = 0.0
+                trend_bar[r, np.uint64(stretch[at + i])] += weight[i] * slopes[r, at + i]
+        for j in range(1 + len(slopes) - len(trend)):
+            total, row = 0.0, len(trend) + j - 1 if j else 0
             for i in range(size):
-                total += weight[i] * slopes[r, at + i]
-            baseline_bar[offset + r] += total
+                total += weight[i] * slopes[row, at + i]
+            baseline_bar[lowest + j] += total
+            if j:
+                baseline_bar[lowest] -= total
         for k in range(len(curve)):
             for i in range(size):
                 curve_bar[k, at + i] = weight[i] * curve_slopes[k, at + i]
@@ -242,4 +248,4 @@ class Hazard(Kernel):
         return [(None,), (None, None), (None, None)]
 
     def context(self, inputs: Variables, outputs: Variables) -> Variables:
-        return [inputs[4], inputs[7], *outputs[1:]]
+        return [inputs[4], inputs[7], inputs[8], *outputs[1:]]

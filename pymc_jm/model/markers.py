@@ -1,6 +1,7 @@
 """A longitudinal submodel: its measurements, their linear predictors, and their distribution."""
 
 from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,7 @@ class MarkerModel:
         cohort: Cohort,
         clusters: Clusters,
         first_effect: int,
+        choices: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self.name, self.formula, self.family = name, formula, family
         self.response_columns = column_names(formula.response)
@@ -71,18 +73,31 @@ class MarkerModel:
         level, spread = family.rough(shares) if np.ptp(shares) else (0.0, 0.0)
         if not (np.isfinite(level) and spread > 0):
             raise DataError(f"`{formula.response}` is always the same, or zero. Remove marker {name!r}.")
-        level -= np.mean(by_row.get("offset", 0.0))
+        standardised = (shares - shares.mean()) / shares.std()
+        working = family.working(shares) if family.working else level + spread * standardised
+        offset = by_row.get("offset", 0.0)
 
-        common = rows, cohort, clusters
-        self.mean = LinearPredictor(
-            name, formula.mean, *common, first_effect=first_effect, level=level, spread=spread
+        predictor = partial(LinearPredictor, rows=rows, cohort=cohort, clusters=clusters)
+        self.mean = predictor(
+            name,
+            formula.mean,
+            first_effect=first_effect,
+            level=level - np.mean(offset),
+            spread=spread,
+            working=working - offset,
+            chosen=choices.get(name, {}),
         )
         self.log_sigma = None
         if formula.sigma:
-            first = first_effect + len(self.mean.effects)
-            rough = {"level": np.log(spread / 2), "spread": 0.5}
-            self.log_sigma = LinearPredictor(
-                f"{name}_log_sigma", formula.sigma, *common, first_effect=first, **rough
+            rough, chosen = self.mean.variation, choices.get(f"{name}_log_sigma", {})
+            self.log_sigma = predictor(
+                f"{name}_log_sigma",
+                formula.sigma,
+                first_effect=first_effect + len(self.mean.effects),
+                level=chosen.get("level", np.log(rough.sigma)),
+                spread=0.5,
+                working=np.log(np.abs(rough.residuals) + rough.sigma / 100),
+                chosen=chosen,
             )
         self.predictors = [self.mean, *filter(None, [self.log_sigma])]
         self.parameters = [p for p in family.parameters if p != "sigma" or not formula.sigma]
@@ -149,6 +164,13 @@ class MarkerModel:
             if (limit := by_row.get(side)) is not None:  # a value within rounding of its limit is at it
                 y = np.where(sign * (y - limit) > -1e-9 * np.abs(limit) - 1e-12, limit, y)
         return Measurements(rows, time, y)
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        arguments = dict.fromkeys([*self.family.parameters, *self.formula.by_row.keys() & {"trials"}], 1)
+        if self.family.name == "ordinal":  # whose `gaps` are a vector
+            return True
+        return not self.family.distribution(pt.dscalar(), **arguments).dtype.startswith("float")
 
     def distribution(self, m: Any, arguments: Mapping[str, Any]) -> Any:
         latent = self.family.distribution(m, **without_limits(arguments))

@@ -53,7 +53,10 @@ class Event:
         The value of each term, by its label, at which the baseline hazard applies; by default
         its mean. For a Weibull baseline, "time" sets the reference time.
     nodes
-        Gauss-Legendre nodes in each panel of the hazard integral.
+        Nodes in each panel of the hazard integral, before any refinement: by default 4, or 8 for a
+        baseline without knots.
+    ties
+        "auto" takes times that fall on a few dates as rounded up to them. "exact" never does.
     transition
         In a multi-state model, the names of the states that the event leads (from, to).
     recurrent
@@ -68,14 +71,15 @@ class Event:
     data: Any = None
     knots: int | Sequence[float] | None = None
     centre: Mapping[str, float] = field(default_factory=dict)
-    nodes: int = 7
+    nodes: int | None = None
+    ties: str = "auto"
     transition: tuple[str, str] | None = None
     recurrent: str | None = None
     shrinkage: str | None = None
 
 
 def check_nodes(nodes: object) -> None:
-    if not (isinstance(nodes, int) and 2 <= nodes <= MAX_NODES):
+    if nodes is not None and not (isinstance(nodes, int) and 2 <= nodes <= MAX_NODES):
         raise FormulaError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
 
 

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.baselines import Baseline
+from pymc_jm.model.breaks import Breaks
 from pymc_jm.model.cohort import NO_KEYS, keys
-from pymc_jm.model.follow_up import Spells
+from pymc_jm.model.follow_up import ROUNDING, Spells
 from pymc_jm.model.quadrature import cut
+
+NO_BREAKS = Breaks()
 
 
 class HazardArrays(NamedTuple):
@@ -20,22 +22,28 @@ class HazardArrays(NamedTuple):
     first: np.ndarray
     weights: np.ndarray
     happened: np.ndarray
+    stretch: np.ndarray
     group: np.ndarray
     groups: np.ndarray
 
 
 class Panels:
-    """Panels end at `breaks` (keys) for single subjects, and at `times` for all.
+    """The formulas' `breaks` cut spells into stretches, and the baseline's cut those into panels.
+
+    A panel's end is a node with a weight. So a hazard that spikes at an event pays for it in the
+    integral, and no fit can profit from the gaps between nodes.
 
     Attributes
     ----------
-    spell, subject, stratum
+    stretch_subject
+        Of each stretch.
+    stretch, spell, subject, stratum
         Of each panel.
     clock, after_zero
         The times on the baseline's own clock, and whether each panel starts after its zero.
     times, held_at
-        (node, panel), with the panel's end as the last node; and each panel's middle. Covariates
-        are read there, so one recorded at the event time does not enter its hazard.
+        (node, panel), with the last node just before the panel's end; and each panel's middle.
+        Covariates are read there, so one recorded at the event time does not enter its hazard.
     """
 
     def __init__(
@@ -43,45 +51,48 @@ class Panels:
         baseline: Baseline,
         spells: Spells,
         nodes: int,
-        breaks: np.ndarray = NO_KEYS,
-        times: ArrayLike = (),
+        breaks: Breaks = NO_BREAKS,
         *,
         stratum: Callable[[np.ndarray, np.ndarray], Any] = lambda spell, held_at: 0 * spell,
         columns: int = 1,
     ) -> None:
         origin = np.zeros(len(spells.stop)) if spells.origin is None else spells.origin
-        on_clock, common = np.outer(baseline.fractions, spells.stop - origin), baseline.breaks()
-        if spells.origin is not None:
-            on_clock, common = np.r_[on_clock, np.outer(common, np.ones(len(origin)))], np.zeros(0)
-        points = origin + on_clock
-        own = keys(spells.subject, points)[(points > spells.start) & (points < spells.stop)]
-        pieces = cut(spells.subject, spells.start, spells.stop, np.r_[breaks, own], np.r_[times, common])
+        points = origin + np.outer(baseline.fractions, spells.stop - origin)
+        own = np.r_[breaks.own, keys(spells.subject, points)[points > spells.start]]
+        spell, start, stop = cut(spells.subject, spells.start, spells.stop, own, breaks.common)
+        self.stretch_subject, strata = spells.subject[spell], stratum(spell, (start + stop) / 2)
+        ends_in_event = spells.happened[spell] & (stop == spells.stop[spell])
+
+        start, end = start - origin[spell], stop - origin[spell]
+        stretch, start, stop = cut(spell, start, end, NO_KEYS, baseline.breaks(end.max(initial=0)))
+        happened = ends_in_event[stretch] & (stop == end[stretch])
         refuse_beyond_memory(
-            len(pieces[0]) * (nodes + 1) * (100 + 32 * columns),
-            f"The hazard integral, with {len(pieces[0]):,} panels of {nodes} nodes,",
+            len(stretch) * nodes * (100 + 32 * columns),
+            f"The hazard integral, with {len(stretch):,} panels of {nodes} nodes,",
             "Use fewer `nodes`, terms or changes of time-varying covariates.",
         )
-        strata = stratum(pieces[0], (pieces[1] + pieces[2]) / 2)
-        order = np.lexsort((baseline.segment(pieces[1] - origin[pieces[0]]), strata))
-        self.spell, start, stop, self.stratum = (a[order] for a in (*pieces, strata))
-        self.subject, self.held_at, origin = (
-            spells.subject[self.spell],
-            (start + stop) / 2,
-            origin[self.spell],
-        )
-        inner, self._weights = baseline.nodes(start - origin, stop - origin, nodes)
-        self.clock, self.after_zero = np.vstack([inner, stop - origin]), start > origin
-        self.times = self.clock if spells.origin is None else self.clock + origin
-        self._happened = spells.happened[self.spell] & (stop == spells.stop[self.spell])
+        # Two breaks that differ by rounding error leave a panel that only costs time.
+        kept = np.flatnonzero(happened | (stop - start > ROUNDING * stop))
+        kept = kept[np.lexsort((baseline.segment(stop[kept] * (1 - ROUNDING)), strata[stretch[kept]]))]
+        self.stretch, start, stop, self._happened = (a[kept] for a in (stretch, start, stop, happened))
+        self.spell, self.stratum = spell[self.stretch], strata[self.stretch]
+        self.subject, origin = spells.subject[self.spell], origin[self.spell]
+
+        clock, self._weights = baseline.nodes(start, stop, nodes)
+        self.clock, self.after_zero = clock * (1 - ROUNDING), start > 0
+        self.times = (clock + origin) * (1 - ROUNDING)
+        self.held_at = ((start + stop) / 2 + origin) * (1 - ROUNDING)
         self._baseline = baseline
 
     def arrays(self, trend_bases: Sequence[np.ndarray], group: np.ndarray, groups: int) -> HazardArrays:
+        """The first of `trend_bases` is the constant 1, and `group` is each spell's."""
         first, bases = self._baseline.basis(self.clock)
         return HazardArrays(
-            np.array([*trend_bases, *bases], dtype=np.float32),
+            np.array([*trend_bases, *bases[1:]], dtype=np.float32)[1:],
             first + self.stratum * self._baseline.size,
             self._weights,
             self._happened * 1.0,
-            group,
+            self.stretch,
+            group[self.spell],
             np.array([groups]),
         )

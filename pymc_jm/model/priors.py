@@ -16,7 +16,7 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import NormalRV
-from scipy.linalg import eigh
+from scipy.linalg import block_diag, eigh
 
 from pymc_jm.density.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 from pymc_jm.errors import FormulaError
@@ -26,8 +26,9 @@ from pymc_jm.model.events import EventModel
 from pymc_jm.model.families import RESIDUAL_SD
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.options import check_choice, check_kind
-from pymc_jm.model.predictors import LinearPredictor, coefficient_spreads, whitening
+from pymc_jm.model.predictors import LinearPredictor, coefficient_spreads
 from pymc_jm.model.specification import Specification
+from pymc_jm.model.variation import whitening
 
 type Dims = tuple[str, ...]
 
@@ -57,13 +58,23 @@ def _fixed_size(name: str, value: Any) -> TensorVariable:
     return pytensor.shared(np.array(value, float, order="C"), name=name, shape=np.shape(value))
 
 
-class Priors:
-    """Adds each population parameter to the model in context, and keeps a record of its prior."""
+def _listed(values: Any) -> str:
+    text = ", ".join(f"{value:.3g}" for value in np.atleast_1d(values))
+    return f"[{text}]" if np.ndim(values) else text
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+
+class Priors:
+    """Adds each population parameter to the model in context, and keeps a record of its prior.
+
+    `chosen` is what a stored result holds of `choices`, which fix the prior of the random effects.
+    """
+
+    def __init__(self, given: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
         check_kind("priors", given, Mapping, "{'death_alpha': pm.Normal.dist(0, 1)}")
         self.given = dict(given)
+        self.choices = dict(chosen)
         self.text: dict[str, str] = {}
+        self.details: dict[str, str] = {}  # for people alone
         self.numbers: dict[str, Any] = {}  # what the text leaves out, to tell two models apart
         for name, prior in self.given.items():
             _check_distribution(name, prior)
@@ -114,14 +125,14 @@ class Priors:
             spread = _fixed_size(f"{name}_spread", np.repeat(sd * factor, len(root)))
             contrasts = _fixed_size(f"{name}_contrasts", np.linalg.inv(axes))
             self.numbers[name] = root @ root.T
+            self.details[name] = f", which makes the SDs {_listed(sd * np.linalg.norm(root, axis=1))}"
             axes = _fixed_size(f"{name}_axes", axes)
             return WhitenedNormal(name, mean, contrasts, spread, axes, unit, **shape)
 
         return self._add(name, dims, text, default)
 
     def _half_normal(self, name: str, dims: Dims, scale: Any) -> TensorVariable:
-        scales = ", ".join(f"{value:.3g}" for value in np.atleast_1d(scale))
-        text = f"HalfNormal({f'[{scales}]' if np.ndim(scale) else scales})"
+        text = f"HalfNormal({_listed(scale)})"
         sigma = _fixed_size(f"{name}_scale", scale)
         return self._add(
             name, dims, text, lambda n, **shape: pm.HalfNormal(n, sigma, **shape), positive=True
@@ -159,17 +170,23 @@ class Priors:
         sd = self._half_normal(f"{owner}_cluster_sd", (dim,), spreads)
         _partly_centred(f"{owner}_cluster", sd[:, None], information, (dim, "cluster"))
 
-    def random_sd(self, spec: Specification) -> TensorVariable:
-        # With few visits the data cannot bound an SD. A wide one then lets each subject fit its
-        # visits exactly, as a wide SD of log sigma always does, and that traps chains.
-        widths = {
-            name: np.clip(len(marker.mean.x) / len(spec.cohort.end), 1, 2.5)
-            for name, marker in spec.markers.items()
-        }
-        spreads = [widths.get(name, 1) * p.effect_spreads for name, p in spec.predictors.items()]
-        return self._half_normal(
-            "random_sd", ("effect",), np.concatenate([*spreads, np.ones(len(spec.frailties))])
+    def effect_axes(self, spec: Specification) -> np.ndarray:
+        """W in b = W c, where c has the prior. A user's prior is of the effects as they are written."""
+        axes = block_diag(
+            *(p.effect_axes for p in spec.predictors.values()), np.eye(len(spec.frailties))
         )
+        if self.given.keys() & {"random_sd", "random_corr"}:
+            axes = np.eye(len(axes))
+        return np.array(self.choices.setdefault("axes", axes.tolist()))
+
+    def effect_sd(self, name: str, spec: Specification, axes: np.ndarray) -> TensorVariable:
+        scales = np.ones(len(axes))  # a frailty's
+        for own in spec.predictors.values():
+            design = own.z @ axes[np.ix_(own.effects, own.effects)]
+            scales[own.effects] = coefficient_spreads(design, 2.5 * own.spread)
+        if name not in self.given:
+            scales = np.array(self.choices.setdefault("scales", scales.tolist()))
+        return self._half_normal(name, ("effect",), scales)
 
     def random_partial(self, spec: Specification) -> TensorVariable:
         """Partial correlations, shifted to (0, 1), that make each block's correlations LKJ.
@@ -193,13 +210,14 @@ class Priors:
         name, covariance = f"{event.name}_alpha", event.associations.covariance
         if event.options.shrinkage is None:
             root, zeros = np.linalg.inv(np.linalg.cholesky(covariance)).T, np.zeros(len(covariance))
-            text = "Normal: 0, SD 2.5 per SD of the marker"
+            text = "Normal: 0, SD 2.5 per SD of each term"
             return self._normal(name, (dim,), text, _fixed_size("zeros", zeros), root, 2.5)
         if name in self.given:
             raise FormulaError(f"Give {name!r} a prior or `shrinkage`, not both.")
         variance, events = np.diagonal(covariance), event.spells.happened.sum()
         sd = self._shrinkage(event, dim) * _fixed_size(f"{name}_unit", variance**-0.5)
         self.text[name] = f"Normal: 0, SD by {event.options.shrinkage}, per SD of each term"
+        self.details[name] = f", which are {_listed(np.sqrt(variance))}"
         return _partly_centred(name, sd, events * variance, (dim,))
 
     def _shrinkage(self, event: EventModel, dim: str) -> TensorVariable:

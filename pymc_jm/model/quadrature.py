@@ -1,7 +1,8 @@
-"""Cutting intervals of time into panels, and Gauss-Legendre nodes within them."""
+"""Cutting intervals of time into panels, and Gaussian quadrature's nodes within them."""
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import roots_jacobi, roots_legendre
 
 from pymc_jm.model.cohort import keys, ranges
 
@@ -29,6 +30,17 @@ def cut(
 
 def gauss_legendre(start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights, each of shape (count, intervals)."""
-    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return _scaled(*roots_legendre(count), start, stop)
+
+
+def gauss_radau(start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Likewise, but the last node is the interval's end."""
+    inner, weights = roots_jacobi(count - 1, 1, 0)
+    return _scaled(np.r_[inner, 1], np.r_[weights / (1 - inner), 2 / count**2], start, stop)
+
+
+def _scaled(
+    nodes: np.ndarray, weights: np.ndarray, start: np.ndarray, stop: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     half = (stop - start) / 2
     return start + half * (nodes[:, None] + 1), half * weights[:, None]

@@ -1,6 +1,7 @@
 """The validated description of a joint model, from which its graph and simulations follow."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from pymc_jm.density.target import MAX_EFFECTS
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.model.clusters import Clusters
-from pymc_jm.model.course import Course
+from pymc_jm.model.course import Course, entry_times
 from pymc_jm.model.events import EventModel, Links
 from pymc_jm.model.follow_up import ROUNDING
 from pymc_jm.model.markers import MarkerModel, choose_family
 from pymc_jm.model.options import Event, Marker, check_choice, check_kind
 from pymc_jm.model.reading import read_cohort
 from pymc_jm.model.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
+from pymc_jm.model.ties import Grouping, find_grouping
 
 
 def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
@@ -38,6 +40,11 @@ def _subject_column(formulas: Iterable[MarkerFormula | EventFormula], subject: s
 
 
 class Specification:
+    """`chosen` is a stored result's `choices`, which take the place of the defaults.
+
+    `refinement` multiplies the nodes of every hazard integral.
+    """
+
     def __init__(
         self,
         markers: Mapping[str, str | Marker],
@@ -50,7 +57,9 @@ class Specification:
         correlate_markers: bool,
         after_follow_up: str,
         effects_at: str,
+        chosen: Mapping[str, Any],
     ) -> None:
+        self.refinement, submodels = 1, chosen.get("submodels", {})
         marker_options = _submodels(markers, Marker, "markers")
         event_options = _submodels(events, Event, "events")
         if both := marker_options.keys() & event_options.keys():
@@ -73,7 +82,7 @@ class Specification:
         self.subject = _subject_column([*marker_formulas.values(), *event_formulas.values()], subject)
         marker_formulas = {name: f.of_subject(self.subject) for name, f in marker_formulas.items()}
         event_formulas = {name: f.of_subject(self.subject) for name, f in event_formulas.items()}
-        chosen = {
+        families = {
             name: choose_family(name, marker_options[name].family, f)
             for name, f in marker_formulas.items()
         }
@@ -93,6 +102,16 @@ class Specification:
             drop_late=after_follow_up == "drop",
         )
         self.ids = self.cohort.subjects.ids
+        self.first_entry = float(entry_times(spells, len(self.ids)).min())
+        if "grouping" in chosen:
+            self.grouping = Grouping(**chosen["grouping"])
+        else:
+            exact = [
+                n for n, f in event_formulas.items() if f.earliest or event_options[n].ties == "exact"
+            ]
+            self.grouping = find_grouping(spells, spells.keys() - exact, len(self.ids))
+        spells = self.course.competing_throughout(spells, len(self.ids))
+        spells = self.grouping.applied(spells, len(self.ids))
 
         self.from_origin = effects_at == "origin" and any(
             s.start[s.is_first].any() for s in spells.values()
@@ -105,7 +124,7 @@ class Specification:
         for name, formula in marker_formulas.items():
             first = len(self.effect_labels)
             self.markers[name] = marker = MarkerModel(
-                name, formula, chosen[name], self.cohort, self.clusters, first
+                name, formula, families[name], self.cohort, self.clusters, first, submodels
             )
             self.effect_labels += [
                 f"{p.name}: {label}" for p in marker.predictors for label in p.random_labels
@@ -122,10 +141,35 @@ class Specification:
         links = Links(self.predictors, self.frailties, self.clusters)
         self.events = {
             name: EventModel(
-                name, event_options[name], formula, spells[name], self.cohort, links, self.from_origin
+                name,
+                event_options[name],
+                formula,
+                spells[name],
+                self.cohort,
+                links,
+                self.from_origin,
+                submodels.get(name, {}),
             )
             for name, formula in event_formulas.items()
         }
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """What the defaults made of the data, as plain data for a result to store."""
+        parts: dict[str, Any] = {**self.predictors, **self.events}
+        submodels = {name: part.choices for name, part in parts.items()}
+        for log_sigma in filter(None, (marker.log_sigma for marker in self.markers.values())):
+            submodels[log_sigma.name]["level"] = log_sigma.level
+        return {"submodels": submodels, "grouping": asdict(self.grouping)}
+
+    @property
+    def time_zero(self) -> float:
+        """The first time of which the model speaks."""
+        return 0.0 if self.from_origin else self.first_entry
+
+    def has_windows(self, rivals: Iterable[str]) -> bool:
+        """Whether any of these events is known only to lie in an interval."""
+        return any(self.events[name].spells.earliest is not None for name in rivals)
 
     def _correlation_blocks(self, correlate_markers: bool) -> np.ndarray:
         """A number for each random effect, equal for those that may be correlated."""

@@ -11,6 +11,7 @@ from pymc_jm.model.options import Marker, check_choice
 
 QUOTED = r"""`[^`]*`|'[^']*'|"[^"]*\""""
 RESERVED = {"np", "contr", "True", "False", "None", "Treatment", "Sum", "Helmert", "Diff", "Poly"}
+R_SPELLINGS = {"^": "**", "Boundary.knots": "Boundary_knots"}
 ASSOCIATION_OPTIONS = {
     "value": ("lag",),
     "slope": ("lag",),
@@ -46,7 +47,7 @@ def normalised(formula: object, columns: Iterable[str]) -> str:
     awkward = {column for column in columns if "." in column or column in RESERVED}
 
     def replace(token: re.Match) -> str:
-        return f"`{token[0]}`" if token[0] in awkward else {"^": "**"}.get(token[0], token[0])
+        return f"`{token[0]}`" if token[0] in awkward else R_SPELLINGS.get(token[0], token[0])
 
     return re.sub(rf"{QUOTED}|[^\W\d][\w.]*|\^", replace, formula)
 

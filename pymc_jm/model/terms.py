@@ -4,25 +4,25 @@ Most functions here give a graph for graphs, and an array for arrays.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.graphs import join
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.columns import LinearArrays, compress
+from pymc_jm.model.course import ByEvent
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.kernels import Gaussian, Hazard, Linear
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.panels import HazardArrays
 from pymc_jm.model.predictors import LinearPredictor
+from pymc_jm.model.specification import Specification
 from pymc_jm.model.tables import Table
+from pymc_jm.model.windows import Windows, by_subject, part_probabilities
 
 type Named = Mapping[str, Any]
 type Arrays = dict[str, np.ndarray]
@@ -44,9 +44,11 @@ def predicted(predictor: LinearPredictor, values: Named, b: Any, data: Named, pr
 
 def row_data(marker: MarkerModel, cohort: Cohort, rows: Table) -> Arrays:
     """What `row_arguments` reads, for rows that hold the marker's covariates."""
-    data = marker.by_row(rows)
+    time = rows.frame[cohort.time].to_numpy()
+    data = marker.by_row(rows.with_frame(cohort.in_force(rows.frame, rows.subject, time)))
     for predictor, prefix in zip(marker.predictors, ["", "sigma_"], strict=False):
-        arrays = predictor.arrays(predictor.rows_design(rows.frame), cohort, rows.subject)
+        design = cohort.accrued(predictor.rows_design, rows.frame, rows.subject, time)
+        arrays = predictor.arrays(design, cohort, rows.subject)
         data |= {prefix + field: array for field, array in arrays._asdict().items()}
     return data
 
@@ -82,7 +84,7 @@ def marker_terms(marker: MarkerModel, values: Named, b: TensorVariable, data: Na
     by_row = pm.logp(distribution, data["y"].astype(distribution.dtype))
     actual = {mean: m} | {stand_ins[name]: x for name, x in arguments.items()}
     by_row = graph_replace(by_row, actual, strict=False)
-    return pt.zeros(b.shape[0])[data["owners"][0]].inc(by_row)
+    return by_subject(by_row, data["owners"][0], b.shape[0])
 
 
 def event_sums(event: EventModel, values: Named, b: Any, data: Named) -> Any:
@@ -103,25 +105,32 @@ def event_sums(event: EventModel, values: Named, b: Any, data: Named) -> Any:
     )
 
 
-def event_data(event: EventModel, cohort: Cohort, spells: Spells) -> Arrays:
-    count = len(cohort.end)
-    if not event.formula.earliest:
-        return event.arrays(cohort, spells, spells.subject, count)
-    # The interval that holds a subject's event is a group of its own.
-    earliest = spells.stop if spells.earliest is None else spells.earliest
-    is_vague, everyone = earliest < spells.stop, np.arange(count)
-    halves = replace(
-        spells[np.tile(everyone, 2)],
-        start=np.r_[spells.start, earliest],
-        stop=np.r_[earliest, spells.stop],
-        happened=np.r_[spells.happened & ~is_vague, np.zeros(count, dtype=bool)],
-    )
-    # An empty interval gets so large a hazard that its probability is 1.
-    return event.arrays(cohort, halves, np.arange(2 * count), 2 * count) | {"certain": 100.0 * ~is_vague}
+def event_data(
+    spec: Specification, cohort: Cohort, spells: ByEvent, refinement: int
+) -> dict[str, Arrays]:
+    """By event. The first of each set of rivals also holds their windows, if they can have any."""
+    count, data = len(cohort.end), {}
+    for rivals in spec.course.rivals:
+        if not spec.has_windows(rivals):
+            for name in rivals:
+                own = spells[name]
+                data[name] = spec.events[name].arrays(cohort, own, own.subject, count, refinement)
+            continue
+        windows = Windows([spells[name] for name in rivals], count, refinement)
+        for name in rivals:
+            pieces, group = windows.split(spells[name])
+            data[name] = spec.events[name].arrays(cohort, pieces, group, windows.groups, refinement)
+        data[rivals[0]] |= {"window_subject": windows.subject, "is_cause": windows.is_cause}
+    return data
 
 
-def event_terms(event: EventModel, values: Named, b: TensorVariable, data: Named) -> TensorVariable:
-    sums = event_sums(event, values, b, data)
-    if not event.formula.earliest:
-        return sums
-    return sums[: b.shape[0]] + pt.log1mexp(sums[b.shape[0] :] - data["certain"])
+def event_terms(spec: Specification, values: Named, b: Any, data: Mapping[str, Named]) -> dict[str, Any]:
+    """Each event's log-likelihood by subject. The first of some rivals has that of their windows."""
+    terms = {name: event_sums(event, values, b, data[name]) for name, event in spec.events.items()}
+    count = b.shape[0]
+    for rivals in filter(spec.has_windows, spec.course.rivals):
+        windows = data[rivals[0]]
+        parts = part_probabilities([-terms[name][count:] for name in rivals], windows["is_cause"])
+        terms |= {name: terms[name][:count] for name in rivals}
+        terms[rivals[0]] += by_subject(np.log(parts.sum(axis=1)), windows["window_subject"], count)
+    return terms

@@ -37,11 +37,10 @@ class Observations:
 class Exposure:
     """An event's cumulative hazard over each of some spells."""
 
-    def __init__(
-        self, event: EventModel, cohort: Cohort, spells: Spells, order: int | None = None
-    ) -> None:
+    def __init__(self, event: EventModel, cohort: Cohort, spells: Spells, refinement: int) -> None:
         count, event_free = len(spells.stop), spells.between(spells.start, spells.stop)
-        self._event, self._data = event, event.arrays(cohort, event_free, np.arange(count), count, order)
+        self._event = event
+        self._data = event.arrays(cohort, event_free, np.arange(count), count, refinement)
 
     def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
         return -event_sums(self._event, values, b, self._data)
@@ -53,6 +52,7 @@ class Outlook(NamedTuple):
     risk: np.ndarray  # (event, subject, step)
     survival: np.ndarray  # (subject, step), of not having reached an ending
     exits: np.ndarray  # (subject, step), the fall in its log
+    waiting: list[np.ndarray]  # by event, (subject, step): of being able to add to its risk
     occupation: np.ndarray | None = None  # (state, subject, step), in a multi-state model
 
 
@@ -64,13 +64,13 @@ def outlook(course: Course, exposures: np.ndarray, state: np.ndarray) -> Outlook
         )
         survival = occupation[~np.isin(course.states, course.endings)].sum(axis=0)
         exits = -np.diff(np.log(np.maximum(survival, 1e-300)), axis=1, prepend=0.0)
-        return Outlook(flows.cumsum(axis=2), survival, exits, occupation)
+        return Outlook(flows.cumsum(axis=2), survival, exits, [survival] * len(flows), occupation)
     is_terminal, risk = np.isin(list(course.moves), list(course.terminal)), np.empty_like(exposures)
     risk[is_terminal], survival = incidence(terminal := exposures[is_terminal])
-    exits = terminal.sum(axis=0)
+    exits, waiting = terminal.sum(axis=0), [survival] * len(risk)
     for k in np.flatnonzero(~is_terminal):  # the next recurrence competes with the endings alone
-        risk[k] = incidence(np.array([exposures[k], exits]))[0][0]
-    return Outlook(risk, survival, exits)
+        (risk[k], _), waiting[k] = incidence(np.array([exposures[k], exits]))
+    return Outlook(risk, survival, exits, waiting)
 
 
 def incidence(exposures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

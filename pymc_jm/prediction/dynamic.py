@@ -16,21 +16,14 @@ from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.predictor import Predictor, Quantities
 
 STEPS = 48  # over the whole follow-up; within one, the events' hazards are taken as proportional
-STEP_NODES = 3
 
 
 def forecast(
     spec: Specification, batch: Histories, edges: np.ndarray, state: np.ndarray
 ) -> Callable[[Values, np.ndarray], Outlook]:
     """A function that gives what happens between each subject's edges, from a state at the first."""
-    is_fine = np.diff(edges).max() < 1.01 * spec.cohort.end.max() / STEPS * 4
     parts = [
-        Exposure(
-            event,
-            batch.cohort,
-            batch.steps(event, edges[:, :-1], edges[:, 1:]),
-            STEP_NODES if is_fine and not event.is_weibull else None,
-        )
+        Exposure(event, batch.cohort, batch.steps(event, edges[:, :-1], edges[:, 1:]), spec.refinement)
         for event in spec.events.values()
     ]
     shape = len(parts), len(edges), -1
@@ -40,12 +33,20 @@ def forecast(
 
 
 def time_grid(spec: Specification, times: np.ndarray, last: float) -> np.ndarray:
-    grid = np.linspace(0, spec.cohort.end.max(), STEPS + 1)
+    """Equal steps up to `last`, the times, and the knots that mark where a baseline changes fast."""
+    grid = np.linspace(spec.time_zero, spec.cohort.end.max(), STEPS + 1)
+    for event in spec.events.values():
+        knots = event.baseline.knots
+        is_close = np.diff(knots) < 2 * (grid.max() - spec.time_zero) / STEPS
+        grid = np.r_[grid, np.linspace(knots[:-1][is_close], knots[1:][is_close], 3).ravel()]
+        if event.is_weibull:
+            grid = np.r_[grid, knots[-1] / STEPS / 4.0 ** np.arange(1, 5)]
+    grid = grid[grid >= spec.time_zero]
     return np.union1d(grid[grid <= last], times)
 
 
 def _future(batch: Histories, scenario: Mapping[str, Any], spec: Specification) -> Histories:
-    return batch.under(scenario, spec) if scenario else batch
+    return batch.under(scenario, spec, batch.cohort.end, spec.time_zero)
 
 
 def predict_event(
@@ -66,7 +67,7 @@ def predict_event(
         ahead = forecast(spec, _future(batch, scenario, spec), edges, batch.state(landmark[chosen]))
 
         def quantities(values: Values, b: np.ndarray) -> dict[str, np.ndarray]:
-            risk, survival, total, occupation = ahead(values, b)
+            risk, survival, total, _, occupation = ahead(values, b)
             before = np.c_[np.ones(len(b)), survival[:, :-1]]
             alive = np.diff(edges) * before * np.where(total > 0, -np.expm1(-total) / total, 1)
             return {

@@ -38,24 +38,22 @@ class HistoryLikelihood:
             {field: pt.tensor(dtype=a.dtype, shape=(None,) * a.ndim) for field, a in arrays.items()}
             for arrays in self._data(Histories.fitted(spec).take(np.arange(1)))
         ]
-        submodels: list[Any] = [*spec.markers.values(), *spec.events.values()]
-        builders = [marker_terms] * len(spec.markers) + [event_terms] * len(spec.events)
-        terms = sum(
-            build(m, values, b, d) for build, m, d in zip(builders, submodels, data, strict=True)
-        )
+        by_name = dict(zip([*spec.markers, *spec.events], data, strict=True))
+        terms: Any = sum(marker_terms(m, values, b, by_name[name]) for name, m in spec.markers.items())
+        terms += sum(event_terms(spec, values, b, by_name).values())
         inputs = [b, *values.values(), *(tensor for arrays in data for tensor in arrays.values())]
         outputs = [terms, pytensor.grad(pt.sum(terms), b)]
         self.function = compile_graph(inputs, outputs, on_unused_input="ignore", trust_input=True)
 
     def _data(self, histories: Histories, with_markers: bool = True) -> list[dict[str, Array]]:
-        cohort, spells = histories.cohort, histories.spells
+        spec, cohort = self.spec, histories.cohort
+        spells = spec.grouping.applied(histories.spells, len(histories.ids))
         seen = cohort if with_markers else replace(cohort, visits=cohort.visits[np.arange(0)])
-        if self.spec.from_origin:
+        if spec.from_origin:
             spells = {name: own.from_zero() for name, own in spells.items()}
-        markers = [marker_data(marker, seen) for marker in self.spec.markers.values()]
-        return markers + [
-            event_data(event, cohort, spells[name]) for name, event in self.spec.events.items()
-        ]
+        markers = [marker_data(marker, seen) for marker in spec.markers.values()]
+        events = event_data(spec, cohort, spells, spec.refinement)
+        return markers + [events[name] for name in spec.events]
 
     def draw_effects(
         self, histories: Histories, draws: Sequence[Values], rng: np.random.Generator, with_markers: bool

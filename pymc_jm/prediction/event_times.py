@@ -19,6 +19,11 @@ MAX_EVENTS = 500  # of one subject
 MAX_REDRAWS = 10_000
 
 
+def draw_prior_effects(values: Values, count: int, rng: np.random.Generator) -> np.ndarray:
+    sd = values["random_sd"]
+    return sd * rng.multivariate_normal(np.zeros(len(sd)), values["random_corr"], count)
+
+
 class NewEffects:
     """Random effects for new subjects like some others."""
 
@@ -30,18 +35,15 @@ class NewEffects:
             if spec.from_origin
         }
         self._before_entry = [
-            (own.subject, Exposure(event, batch.cohort, own)) for event, own in early.items()
+            (own.subject, Exposure(event, batch.cohort, own, spec.refinement))
+            for event, own in early.items()
         ]
-
-    def at_origin(self, values: Values, rng: np.random.Generator) -> np.ndarray:
-        sd = values["random_sd"]
-        return sd * rng.multivariate_normal(np.zeros(len(sd)), values["random_corr"], self._count)
 
     def at_entry(self, values: Values, rng: np.random.Generator) -> np.ndarray:
         """If the effects are defined at the origin, those of subjects who survive until they enter."""
         b, is_lost = np.empty((self._count, len(values["random_sd"]))), np.ones(self._count, dtype=bool)
         for _ in range(MAX_REDRAWS):
-            b[is_lost] = self.at_origin(values, rng)[is_lost]
+            b[is_lost] = draw_prior_effects(values, self._count, rng)[is_lost]
             exposure = sum(
                 np.bincount(who, part(values, b), self._count) for who, part in self._before_entry
             )
@@ -73,12 +75,6 @@ def until(spells: Spells, end: np.ndarray) -> Spells:
     return cut[(cut.stop > cut.start) | (cut.is_first & (cut.stop == cut.start))]
 
 
-def cumulative_hazard(
-    event: EventModel, cohort: Cohort, spells: Spells, values: Values, b: np.ndarray
-) -> np.ndarray:
-    return np.bincount(spells.subject, Exposure(event, cohort, spells)(values, b), len(b))
-
-
 def draw_event_times(
     event: EventModel,
     cohort: Cohort,
@@ -86,16 +82,21 @@ def draw_event_times(
     values: Values,
     b: np.ndarray,
     rng: np.random.Generator,
+    refinement: int,
 ) -> np.ndarray:
     """When each subject's cumulative hazard reaches a unit exponential; infinity if it never does."""
+
+    def cumulative_hazard(own: Spells) -> np.ndarray:
+        return np.bincount(own.subject, Exposure(event, cohort, own, refinement)(values, b), len(b))
+
     threshold = rng.exponential(size=len(b))
-    fails = np.flatnonzero(cumulative_hazard(event, cohort, spells, values, b) > threshold)
+    fails = np.flatnonzero(cumulative_hazard(spells) > threshold)
 
     def excess(time: np.ndarray, subject: np.ndarray) -> np.ndarray:
         subject, end = subject.astype(int), np.zeros(len(b))
         end[subject] = time
         own = until(spells[rows_of(spells.subject, subject)[0]], end)
-        reached = cumulative_hazard(event, cohort, own, values, b)[subject]
+        reached = cumulative_hazard(own)[subject]
         return np.log1p(np.minimum(reached, 1e300)) - np.log1p(threshold[subject])
 
     times = np.full(len(b), np.inf)
@@ -126,7 +127,7 @@ def draw_course(
                 own[(state[own.subject] == course.moves[name][0]) & (since <= own.stop)], end
             )
         times = [
-            draw_event_times(spec.events[name], batch.cohort, own, values, b, rng)
+            draw_event_times(spec.events[name], batch.cohort, own, values, b, rng, spec.refinement)
             for name, own in rows.items()
         ]
         now, first = np.min(times, axis=0), np.argmin(times, axis=0)

@@ -1,7 +1,5 @@
 """What the model says about its own subjects: curves, residuals and replicated data."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Exposure, Observations, first_passage
-from pymc_jm.prediction.dynamic import STEPS, forecast, time_grid, trajectories
+from pymc_jm.prediction.dynamic import forecast, time_grid, trajectories
 from pymc_jm.prediction.event_times import NewEffects
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches
@@ -44,7 +41,7 @@ def fitted_curves(predictor: Predictor, histories: Histories, times: np.ndarray)
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         value, stops = trajectories(spec, batch, times, "value"), np.tile(stop, (len(chosen), 1))
         parts = [
-            Exposure(event, batch.cohort, batch.steps(event, stops - instant, stops), 2)
+            Exposure(event, batch.cohort, batch.steps(event, stops - instant, stops), 1)
             for event in spec.events.values()
         ]
         return lambda values, b: {
@@ -58,52 +55,6 @@ def fitted_curves(predictor: Predictor, histories: Histories, times: np.ndarray)
     arrays = {name: (dims[name], array) for name, array in predictor.stacked(histories, prepare).items()}
     coords = {"marker": list(spec.markers), "event": list(spec.events), "time": times}
     return predictor.dataset(arrays, subject=histories.ids.tolist(), **coords)
-
-
-def _at_the_origin(batch: Histories, first: float) -> Histories:
-    """With every time-varying covariate held at its first value, and a landmark before time 0."""
-    cohort, count = batch.cohort, len(batch.ids)
-    firsts = cohort.visits.frame.groupby(cohort.visits.subject).first().reindex(range(count))
-    visits = cohort.subjects.with_frame(firsts.assign(**{cohort.time: -2.0}))
-    spells = {name: own[own.is_first] for name, own in batch.spells.items()}
-    spells = {
-        n: own if own.origin is None else replace(own, origin=0 * own.origin + first)
-        for n, own in spells.items()
-    }
-    return Histories(
-        Cohort(cohort.subjects, visits, cohort.time, np.full(count, -1.0)), spells, batch.course
-    )
-
-
-def standardised_curves(
-    predictor: Predictor, times: np.ndarray, scenario: Mapping[str, Any]
-) -> xr.Dataset:
-    spec = predictor.spec
-    first = 0.0 if spec.from_origin else Histories.fitted(spec).entry.min()
-    grid = time_grid(spec, times, times.max())
-    grid, wanted = np.r_[first, np.maximum(grid, first)], np.searchsorted(grid, times)
-    dims = {"risk": ("event", "time"), "survival": ("time",), "occupation": ("state", "time")}
-    totals: list[dict[str, Any]] = [{} for _ in predictor.draws]
-    for batch, _ in in_batches(Histories.fitted(spec)):
-        start, edges = (
-            _at_the_origin(batch, first).under(scenario, spec),
-            np.tile(grid, (len(batch.ids), 1)),
-        )
-        ahead, effects = forecast(spec, start, edges, batch.state(batch.entry)), NewEffects(spec, batch)
-        for total, values in zip(totals, predictor.draws, strict=True):
-            b = effects.at_origin(values, predictor.rng)
-            for curves in (ahead(values, sign * b)._asdict() for sign in (1, -1)):
-                for name in (name for name in dims if curves[name] is not None):
-                    total[name] = total.get(name, 0) + curves[name][..., wanted].sum(axis=-2) / (
-                        2 * len(spec.ids)
-                    )
-    shape = predictor.posterior.sizes["chain"], -1
-    arrays = {
-        n: (dims[n], np.reshape([t[n] for t in totals], (*shape, *a.shape)))
-        for n, a in totals[0].items()
-    }
-    states = {"state": spec.course.states} if spec.course.is_multistate else {}
-    return predictor.dataset(arrays, event=list(spec.events), time=times, **states)
 
 
 def _at_visits(marker: MarkerModel, batch: Histories) -> Observations:
@@ -136,26 +87,6 @@ def refuse_interval_censored(spec: Specification, task: str) -> None:
         )
 
 
-def event_residuals(predictor: Predictor) -> pd.DataFrame:
-    spec = predictor.spec
-    refuse_interval_censored(spec, "An event residual")
-
-    def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
-        parts = {name: Exposure(e, batch.cohort, batch.spells[name]) for name, e in spec.events.items()}
-        return lambda values, b: {
-            name: np.bincount(batch.spells[name].subject, part(values, b), len(b))
-            for name, part in parts.items()
-        }
-
-    tables = {}
-    for name, exposure in predictor.averaged(Histories.fitted(spec), prepare).items():
-        spells = spec.events[name].spells
-        happened = np.bincount(spells.subject, spells.happened, len(spec.ids))
-        columns = {"happened": happened > 0, "cox_snell": exposure, "martingale": happened - exposure}
-        tables[name] = pd.DataFrame({spec.subject: spec.ids} | columns)
-    return pd.concat(tables, names=["event", None]).droplevel(1).reset_index()
-
-
 def replicate_markers(predictor: Predictor) -> tuple[xr.Dataset, xr.Dataset]:
     """Replicated and observed measurements. Effects are drawn given the outcome alone.
 
@@ -171,7 +102,7 @@ def replicate_markers(predictor: Predictor) -> tuple[xr.Dataset, xr.Dataset]:
             return lambda values, b: {"y": part.draw(values, b, predictor.rng)}
 
         draws = predictor.stacked(fitted, prepare, rows=len(marker.y), with_markers=False)["y"]
-        dtype = float if marker.family.allows(np.array(0.5)) else int
+        dtype = int if marker.is_discrete else float
         replicated[name] = (f"{name}_visit",), draws.astype(dtype)
         observed[name] = f"{name}_visit", marker.y.astype(dtype)
     return predictor.dataset(replicated), xr.Dataset(observed)
@@ -181,7 +112,8 @@ def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray,
     """Replicated times from entry to an ending; and the observed times and statuses."""
     spec, fitted = predictor.spec, Histories.fitted(predictor.spec)
     length = spec.cohort.end - fitted.entry
-    grid, batches = np.linspace(0, length.max(), STEPS + 1), []
+    grid, batches = time_grid(spec, np.zeros(0), np.inf) - spec.time_zero, []
+    grid = np.r_[grid[grid < length.max()], length.max()]
     for batch, _ in in_batches(fitted):
         count, edges = len(batch.ids), batch.entry[:, None] + grid
         ahead, effects, drawn = (

@@ -8,11 +8,18 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.cohort import Cohort, History, keys, rows_of
+from pymc_jm.model.cohort import Cohort, Scenario, keys, rows_of
 from pymc_jm.model.course import Course, entry_times, last_times
 from pymc_jm.model.design import evaluate
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells, joined, read_spells, read_status, without_covariates
+from pymc_jm.model.follow_up import (
+    ROUNDING,
+    Spells,
+    joined,
+    read_spells,
+    read_status,
+    without_covariates,
+)
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.reading import check_columns, linked_tables, subjects_of_long_table, timed_visits
 from pymc_jm.model.specification import Specification
@@ -82,7 +89,7 @@ class Histories:
                 spells[name] = own.between(own.start, np.where(own.is_last, limit, own.stop))
                 continue
             happened = own.happened & (own.stop <= limit) & (name not in self.course.terminal)
-            spells[name] = replace(own, stop=np.fmin(own.stop, limit), happened=happened)
+            spells[name] = replace(own, stop=np.fmin(own.stop, limit), happened=happened, earliest=None)
         known = replace(self, cohort=Cohort(subjects, visits, self.cohort.time, landmark), spells=spells)
         return replace(known, spells={name: known._continued(name) for name in spells})
 
@@ -112,31 +119,17 @@ class Histories:
         steps = own[np.maximum(latest, np.searchsorted(own.subject, subject))].between(start, stop)
         return steps if steps.origin is None else replace(steps, origin=np.minimum(steps.origin, start))
 
-    def under(self, scenario: Mapping[str, Any], spec: Specification) -> Self:
-        """With covariates set to the scenario's values from the landmark on."""
-        cohort, spells, everyone = self.cohort, dict(self.spells), np.arange(len(self.ids))
-        subjects, histories = cohort.subjects, {}
+    def under(
+        self, scenario: Mapping[str, Any], spec: Specification, start: np.ndarray, since: float
+    ) -> Self:
+        """With covariates set to the scenario's values from each subject's `start`; see `Scenario`."""
+        values = {}
         for column, value in scenario.items():
             check_choice("covariate in `scenario`:", column, spec.covariates)
-            new = per_subject(value, self.ids, f"`scenario[{column!r}]`")
-            for name, own in spells.items():
-                if column in own.rows.frame:
-                    frame = own.rows.frame.assign(**{column: new[own.subject]})
-                    spells[name] = replace(own, rows=own.rows.with_frame(frame))
-            if column in subjects.frame:
-                past = History(everyone, np.full(len(new), -1e300), subjects.frame[column])
-                subjects = subjects.with_frame(subjects.frame.drop(columns=column))
-            elif column in cohort.visits.frame:
-                past = cohort.history(column)
-            else:
-                continue
-            subject, time = np.r_[past.subject, everyone], np.r_[past.time, cohort.end]
-            order = np.lexsort((time, subject))
-            values = pd.Series([*past.values.tolist(), *new.tolist()])
-            histories[column] = History(subject[order], time[order], values.iloc[order])
-        return replace(
-            self, cohort=replace(cohort, subjects=subjects, histories=histories), spells=spells
-        )
+            values[column] = per_subject(value, self.ids, f"`scenario[{column!r}]`")
+        if not values:
+            return self
+        return replace(self, cohort=replace(self.cohort, scenario=Scenario(values, start, since)))
 
 
 def per_subject(value: Any, ids: pd.Index, what: str) -> np.ndarray:
@@ -156,7 +149,13 @@ def landmarks(value: Any, ids: pd.Index, spec: Specification) -> np.ndarray:
     times = per_subject(value, ids, "`landmark`")
     if times.dtype.kind not in "iuf":
         raise DataError("`landmark` must be a number, on the time scale of the fit.")
-    return spec.within_follow_up(times, "`landmark`")
+    times = spec.within_follow_up(times, "`landmark`")
+    if times.min() < spec.time_zero * (1 - ROUNDING):
+        raise DataError(
+            f"The landmark {times.min():g} is before entry for every fitted subject. The data say "
+            f"nothing about hazards before {spec.time_zero:g}, so choose a later landmark."
+        )
+    return times
 
 
 class NewTables:

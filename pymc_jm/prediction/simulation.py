@@ -67,9 +67,7 @@ def simulate(
         spec, cohort, chosen, entry[chosen], censoring if is_inspected else end, visit_times
     )
     if is_inspected:
-        ((name, own),) = spells.items()
-        spells[name] = _between_visits(own, schedule, cohort)
-        end = spells[name].stop
+        spells, end = _as_inspected(spec, spells, end, schedule, cohort)
     subjects, intervals = _outcome_tables(spec, cohort, spells)
     visits = _visit_table(spec, replace(cohort, end=end), schedule, values, b, rng)
     effects = pd.DataFrame(b, index=ids.rename(spec.subject), columns=spec.effect_labels)
@@ -96,13 +94,27 @@ def _draw_spells(
             goes_on = own.stop == fitted.cohort.end[own.subject]
             at_risk[name] = own.between(own.start, np.where(goes_on, np.inf, own.stop))
     # Given the effects, recurrences change no other hazard, so each is drawn after the rest.
-    together = [name for name in at_risk if name not in course.recurrent]
-    for names in filter(None, [together, *([name] for name in course.recurrent)]):
+    for names in course.rivals:
         batch = replace(fitted, cohort=replace(fitted.cohort, end=end))
         spells |= draw_course(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
         terminal = {name: own[own.happened] for name, own in spells.items() if name in course.terminal}
         end = np.where(np.isfinite(ended := last_times(terminal, len(end))), ended, end)
     return {name: spells[name] for name in at_risk}, end
+
+
+def _as_inspected(
+    spec: Specification, drawn: dict[str, Spells], end: np.ndarray, schedule: Table, cohort: Cohort
+) -> tuple[dict[str, Spells], np.ndarray]:
+    """The spells and ends of follow-up, which for every event go on until one is seen."""
+    inspected = [name for name, event in spec.events.items() if event.formula.earliest]
+    seen = {name: _between_visits(drawn[name], schedule, cohort) for name in inspected}
+    later, spells = np.maximum(end, last_times(seen, len(end))), {}
+    for name, own in (drawn | seen).items():
+        goes_on = ~own.happened & (own.stop == end[own.subject])
+        stop = np.where(goes_on, later[own.subject], own.stop)
+        earliest = None if own.earliest is None else np.where(own.happened, own.earliest, stop)
+        spells[name] = replace(own, stop=stop, earliest=earliest)
+    return spells, later
 
 
 def _between_visits(spells: Spells, schedule: Table, cohort: Cohort) -> Spells:

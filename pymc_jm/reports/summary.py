@@ -1,5 +1,6 @@
 """The table of estimates for a paper."""
 
+import re
 from collections.abc import Iterator
 
 import arviz_stats
@@ -8,6 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from pymc_jm.model.specification import Specification
+
+# One coefficient of a spline or polynomial is the hazard ratio of nothing.
+BASIS = re.compile(r"(?<![\w.])(ns|bs|cr|cs|cc|poly)\(")
 
 
 def _reported(
@@ -23,7 +27,7 @@ def _reported(
             yield submodel, label.removesuffix("[{}]"), draws, is_ratio
             return
         for k, term in enumerate(draws[draws.dims[2]].to_numpy()):
-            yield submodel, label.format(term), draws[..., k], is_ratio
+            yield submodel, label.format(term), draws[..., k], is_ratio and not BASIS.search(str(term))
 
     for name, marker in spec.markers.items():
         for predictor in marker.predictors:

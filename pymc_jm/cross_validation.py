@@ -15,6 +15,7 @@ from pymc_jm.errors import ConvergenceWarning, DataError, InterruptWarning
 from pymc_jm.model.options import Event
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.tables import as_frame, subject_ids
+from pymc_jm.prediction.accuracy import Outcomes
 from pymc_jm.prediction.assessment import Assessment
 from pymc_jm.prediction.histories import Histories
 
@@ -76,6 +77,8 @@ def cross_validate(
         raise DataError(
             f"`folds` must be from 2 to the {at_risk.sum()} subjects at risk at the landmark."
         )
+    # Only the pooled folds are scored, so one fold may well stop short of the horizon.
+    Outcomes(spec.cohort.end[at_risk], spec.cause[at_risk]).require_follow_up(horizon)
     rng = np.random.default_rng(random_seed)
     # Dealing out subjects in order of outcome balances the folds.
     fold = np.empty(len(at_risk), dtype=int)

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_jm.errors import DataError
+
 type Array = np.ndarray
+
+# A Kaplan-Meier curve drops to 0 whenever the last subject happens to have an event. It takes a run
+# of events after the last censoring to show that the censored would have had theirs too.
+CLOSING_EVENTS = 5
 
 
 class Outcomes(NamedTuple):
@@ -20,19 +26,35 @@ class Outcomes(NamedTuple):
         """Counts weighted by the inverse probability of not being censored before the outcome is known.
 
         An event comes before a censoring at the same time, so whoever is censored at a horizon is
-        known to be event-free there.
+        known to be event-free there. A resample that says nothing about a horizon has NaN weights.
         """
         times, group = np.unique(self.end, return_inverse=True)
         ended, censored = (_by_group(c, group) for c in (counts, counts * (self.cause < 0)))
-        still_followed = ended[:, ::-1].cumsum(axis=1)[:, ::-1] - ended + censored
-        staying = 1 - censored / np.maximum(still_followed, 1)
+        later = ended[:, ::-1].cumsum(axis=1)[:, ::-1] - ended
+        staying = 1 - censored / np.maximum(later + censored, 1)
         before = np.c_[np.ones(len(counts)), staying.cumprod(axis=1)]  # just before each time
         inverse = 1 / np.where(before > 0, before, np.inf)
         own = inverse[:, group] * (self.cause >= 0)
-        return [
-            counts * np.where(self.end >= h, inverse[:, [np.searchsorted(times, h)]], own)
-            for h in horizons
-        ]
+        is_complete = ((censored == 0) | (later >= CLOSING_EVENTS)).all(axis=1)
+
+        def at(horizon: float) -> Array:
+            is_left = (self.end > horizon) | (self.end == horizon) & (self.cause < 0)
+            is_known = is_complete | (counts @ is_left > 0)
+            weights = np.where(self.end >= horizon, inverse[:, [np.searchsorted(times, horizon)]], own)
+            return np.where(is_known[:, None], counts * weights, np.nan)
+
+        return [at(horizon) for horizon in horizons]
+
+    def require_follow_up(self, horizon: float) -> None:
+        """Refuse a horizon at which the risk cannot be estimated."""
+        if np.isfinite(self.weights(np.ones((1, len(self.end))), np.array([horizon]))).all():
+            return
+        last = float(self.end.max())
+        latest = f"{last}" if (self.cause[self.end == last] < 0).any() else f"just before {last}"
+        raise DataError(
+            f"Nobody is still followed at the horizon, {horizon:g}, so the risk by then cannot be "
+            f"estimated. The latest usable horizon is {latest}."
+        )
 
     def is_case(self, event: int, horizon: float) -> Array:
         return (self.cause == event) & (self.end <= horizon)
@@ -50,12 +72,9 @@ def roc(weights: Array, is_case: Array, risk: Array) -> tuple[Array, Array, Arra
     """Thresholds from high to low, and the false and true positive rates of risk >= each."""
     thresholds, group = np.unique(-risk, return_inverse=True)
     false, true = (_by_group(weights * chosen, group).cumsum(axis=1) for chosen in (~is_case, is_case))
-    start = np.zeros((len(weights), 1))
-    return (
-        np.r_[np.inf, -thresholds],
-        np.c_[start, false / false[:, -1:]],
-        np.c_[start, true / true[:, -1:]],
-    )
+    false, true = (np.c_[np.zeros(len(weights)), total] for total in (false, true))
+    with np.errstate(invalid="ignore"):  # a rate among no cases, or no controls, is NaN
+        return np.r_[np.inf, -thresholds], false / false[:, -1:], true / true[:, -1:]
 
 
 def auc(weights: Array, is_case: Array, risk: Array) -> Array:

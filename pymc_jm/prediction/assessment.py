@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -24,12 +24,27 @@ HORIZONS = 10  # for the integrated Brier score
 RESAMPLES = 1000
 
 
+def _percentile_limits(resampled: np.ndarray, ci_prob: float) -> np.ndarray:
+    """A resample without a value could lie in either tail, so it counts against both limits."""
+    tail, is_missing = 0.5 - ci_prob / 2, np.isnan(resampled)
+    lower = np.quantile(np.where(is_missing, -np.inf, resampled), tail, axis=1)
+    upper = np.quantile(np.where(is_missing, np.inf, resampled), 1 - tail, axis=1)
+    return np.where(np.isfinite(lower + upper), [lower, upper], np.nan).T
+
+
 @dataclass(frozen=True, eq=False)
 class Assessment:
     """Risks from one landmark for the subjects then at risk, and their outcomes.
 
     Intervals come from a bootstrap of those subjects, censoring weights included. They
-    hold the fitted model fixed.
+    hold the fitted model fixed. An estimate or a limit that the data do not give is NaN.
+
+    Attributes
+    ----------
+    validation
+        "apparent", "external" or "cross-validated".
+    overlap
+        How many of the subjects were among those fitted by the model that predicted for them.
     """
 
     ids: pd.Index
@@ -37,7 +52,8 @@ class Assessment:
     events: list[str]
     times: np.ndarray  # the landmark, then equal steps to the horizon
     risks: np.ndarray  # (subject, event, time after the landmark)
-    validation: str  # "apparent", "external" or "cross-validated"
+    validation: str
+    overlap: int = 0
 
     @classmethod
     def pooled(cls, folds: Sequence[Self]) -> Self:
@@ -47,9 +63,7 @@ class Assessment:
             *(np.concatenate(part)[order] for part in zip(*(f.outcomes for f in folds), strict=True))
         )
         risks = np.concatenate([fold.risks for fold in folds])[order]
-        return replace(
-            folds[0], ids=ids[order], outcomes=outcomes, risks=risks, validation="cross-validated"
-        )
+        return cls(ids[order], outcomes, folds[0].events, folds[0].times, risks, "cross-validated")
 
     @property
     def risk(self) -> pd.DataFrame:
@@ -58,6 +72,7 @@ class Assessment:
 
     def _bootstrap(self, statistics: Callable[[np.ndarray], np.ndarray], ci_prob: float) -> np.ndarray:
         """Columns of estimates, lower and upper limits. `statistics` gives a row for each statistic."""
+        self.outcomes.require_follow_up(self.times[-1])
         count, rng = len(self.ids), np.random.default_rng(0)
         size = int(np.clip(1_000_000 // count, 1, RESAMPLES))
 
@@ -68,9 +83,8 @@ class Assessment:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no cases give NaN
             estimates = statistics(np.ones((1, count)))
             resampled = np.hstack([statistics(resamples()) for _ in range(0, RESAMPLES, size)])
-            return np.c_[
-                estimates, np.nanquantile(resampled, [0.5 - ci_prob / 2, 0.5 + ci_prob / 2], axis=1).T
-            ]
+            limits = _percentile_limits(resampled, ci_prob)
+        return np.c_[estimates, np.where(np.isnan(estimates), np.nan, limits)]
 
     def _metrics(
         self, counts: np.ndarray, weights: list[np.ndarray], risks: np.ndarray
@@ -148,10 +162,12 @@ class Assessment:
         cases = [
             self.outcomes.is_case(self.events.index(event), self.times[-1]).sum() for _, event in labels
         ]
-        return table.assign(at_risk=len(self.ids), events=cases, validation=self.validation).sort_index()
+        table = table.assign(at_risk=len(self.ids), events=cases)
+        return table.assign(validation=self.validation, overlap=self.overlap).sort_index()
 
     def roc(self) -> pd.DataFrame:
         """False and true positive rates of calling a risk at or above each threshold a case."""
+        self.outcomes.require_follow_up(self.times[-1])
         (weights,), curves = self.outcomes.weights(np.ones((1, len(self.ids))), self.times[-1:]), {}
         for k, event in enumerate(self.events):
             is_case = self.outcomes.is_case(k, self.times[-1])
@@ -165,7 +181,10 @@ class Assessment:
         return pd.concat(curves, names=["event", "point"])
 
     def calibration(self, groups: int = 5, ci_prob: float = 0.95) -> pd.DataFrame:
-        """Mean predicted and observed risk in groups of equal size, from low risk to high."""
+        """Mean predicted and observed risk in groups of equal size, from low risk to high.
+
+        The observed risk is NaN in a group whose follow-up stops short of the horizon.
+        """
         if not 1 <= groups <= len(self.ids):
             raise DataError(f"`groups` must be from 1 to the {len(self.ids)} subjects at risk.")
         tables = {}

@@ -68,6 +68,14 @@ def plot_patient(
     return collection
 
 
+def _auc_label(auc: pd.Series) -> str:
+    if np.isnan(auc["estimate"]):
+        return "No AUC: it needs cases and controls"
+    if np.isnan(auc["lower"]):
+        return f"AUC {auc['estimate']:.2f} (too few for an interval)"
+    return f"AUC {auc['estimate']:.2f} (95% CI {auc['lower']:.2f} to {auc['upper']:.2f})"
+
+
 def plot_roc(
     curves: pd.DataFrame, aucs: pd.DataFrame, title: str, figure_kwargs: Mapping[str, Any]
 ) -> PlotCollection:
@@ -75,12 +83,26 @@ def plot_roc(
     collection, panels = _panels("event", events, (4.4, 4.4), figure_kwargs)
     for axes, event in zip(panels, events, strict=True):
         curve, auc = curves.loc[event], aucs.loc[event]
-        label = f"AUC {auc['estimate']:.2f} (95% CI {auc['lower']:.2f} to {auc['upper']:.2f})"
-        axes.plot(curve["false_positive_rate"], curve["true_positive_rate"], label=label)
+        axes.plot(curve["false_positive_rate"], curve["true_positive_rate"], label=_auc_label(auc))
         axes.axline((0, 0), slope=1, color="grey", linestyle=":")
         axes.set(xlabel="1 - specificity", ylabel="Sensitivity", title=as_text(f"{event}, {title}"))
         axes.legend(loc="lower right", frameon=False)
     return collection
+
+
+def _draw_groups(axes: Any, groups: pd.DataFrame) -> None:
+    """A group without an observed risk is marked on the axis, so that its absence shows."""
+    predicted, observed = groups["predicted"], groups["observed"]
+    has_interval = groups["lower"].notna()
+    style = {"color": "C0", "clip_on": False}
+    axes.vlines(predicted, groups["lower"], groups["upper"])
+    axes.plot(predicted[has_interval], observed[has_interval], "o", **style)
+    if (bare := observed.notna() & ~has_interval).any():
+        axes.plot(predicted[bare], observed[bare], "o", mfc="none", label="No interval", **style)
+    if (lost := observed.isna()).any():
+        axes.plot(predicted[lost], np.zeros(lost.sum()), "x", label="Nobody left to observe", **style)
+    if not has_interval.all():
+        axes.legend(loc="upper left", frameon=False)
 
 
 def plot_calibration(
@@ -90,9 +112,8 @@ def plot_calibration(
     collection, panels = _panels("event", events, (4.4, 4.4), figure_kwargs)
     for axes, event in zip(panels, events, strict=True):
         groups = table.loc[event]
-        limit = 1.05 * groups[["predicted", "upper"]].max(axis=None)
-        axes.vlines(groups["predicted"], groups["lower"], groups["upper"])
-        axes.plot(groups["predicted"], groups["observed"], "o", clip_on=False)
+        limit = 1.05 * groups[["predicted", "observed", "upper"]].max(axis=None)
+        _draw_groups(axes, groups)
         axes.axline((0, 0), slope=1, color="grey", linestyle=":")
         axes.set(xlim=(0, limit), ylim=(0, limit), title=as_text(f"{event}, {title}"))
         axes.set(xlabel="Predicted risk", ylabel="Observed risk, with 95% CI")

@@ -21,6 +21,7 @@ from pymc_jm.prediction.accuracy import Outcomes
 from pymc_jm.prediction.assessment import HORIZONS, Assessment
 from pymc_jm.prediction.effects import HistoryLikelihood
 from pymc_jm.prediction.histories import Histories, NewTables, landmarks
+from pymc_jm.prediction.overlap import was_fitted
 from pymc_jm.prediction.predictor import Predictor, as_values, thinned
 from pymc_jm.reports import plots
 
@@ -279,12 +280,15 @@ class Predictions:
             raise DataError(f"Nobody is at risk at the landmark, {landmark:g}.")
         sampling = {"draws": 200, "random_seed": 0} | sampling
         predictor = self._predictor(idata, **sampling)
-        risks = dynamic.mean_risk(predictor, self._known(tables, landmark, at_risk), times)
-        # Other cohorts reuse ids, so a fitted subject is known by its end of follow-up as well.
-        was_fitted = pd.Series(spec.cohort.end, spec.ids).reindex(ids).to_numpy() == end
-        validation = "apparent" if was_fitted.mean() > 0.25 else "external"
+        known = self._known(tables, landmark, at_risk)
+        risks = dynamic.mean_risk(predictor, known, times)
+        overlap = len(at_risk)
+        if tables:
+            fitted_ones = was_fitted(spec, known.cohort.subjects, tables.raw.get("visits"), end[at_risk])
+            overlap = int(fitted_ones.sum())
+        validation = "apparent" if overlap > len(at_risk) / 4 else "external"
         outcomes = Outcomes(end[at_risk], spec.course.causes(spells, len(ids))[at_risk])
-        return Assessment(ids[at_risk], outcomes, spec.course.endings, times, risks, validation)
+        return Assessment(ids[at_risk], outcomes, spec.course.endings, times, risks, validation, overlap)
 
     def score(
         self, idata: xr.DataTree, *, against: Any = None, ci_prob: float = 0.95, **options: Any

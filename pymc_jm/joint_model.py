@@ -133,7 +133,7 @@ class JointModel(Predictions):
             [d for d in found if not d.startswith(description.FOLLOWS_CHOICES)]
         )
 
-        def build() -> Self:
+        def build() -> Any:
             twin = copy(self)
             twin._build(self._arguments, stored["choices"])
             copy_additions(self.pymc, self._own_names, twin.pymc)
@@ -270,7 +270,8 @@ class JointModel(Predictions):
         self._rule.use(1)
         fit = marginal.fit(method, **options)
         while self._refine_at([checked_values(self._spec, self.pymc, fit.values | fit.derived)]):
-            fit = marginal.fit(method, **options | {"start": fit.values})
+            options["start"] = fit.values
+            fit = marginal.fit(method, **options)
         is_internal = fit.estimates.index.str.startswith(("random_partial[", "anchored_sd["))
         return replace(fit, estimates=fit.estimates[~is_internal])
 
@@ -358,8 +359,7 @@ class JointModel(Predictions):
             raise ModelError(
                 "Cross-validation rebuilds the model, so it would lose what you added to it."
             )
-        self._horizons(landmark, horizon)
-        self._refuse_unscorable()
+        landmark, *_, horizon = self._scored_times(landmark, horizon)
         task: dict[str, Any] = {
             "landmark": landmark,
             "horizon": horizon,

@@ -23,7 +23,7 @@ from pymc_jm.model.panels import Panels
 from pymc_jm.model.priors import data
 from pymc_jm.model.tables import Table
 from pymc_jm.model.ties import Grouping, find_grouping
-from pymc_jm.model.windows import Windows, by_subject
+from pymc_jm.model.windows import Windows, WindowTerms
 
 __all__ = ["GaussianMarker", "RelativeRisk"]
 
@@ -122,7 +122,8 @@ class RelativeRisk:
         windows = Windows([spells], len(stop), 1)
         pieces, group = windows.split(spells)
         panels = Panels(self._baseline, pieces, nodes or self._baseline.default_nodes)
-        self._windows, self._stretch_subject = windows.subject, panels.stretch_subject
+        self._stretch_subject = panels.stretch_subject
+        self._windows = [data(*field) for field in windows.arrays.items()] if grouping.events else []
         self.size, self.times, self.subject = self._baseline.size, panels.times, panels.subject
         self._has_shape_factor = np.bincount(panels.stretch, panels.after_zero) > 0
         bases = [np.ones(self.times.shape), self.times]
@@ -155,7 +156,6 @@ class RelativeRisk:
         )
         coefficients = _shaped(pt.atleast_1d(log_baseline), self.size)
         sums = Hazard()(pt.stack(trend), coefficients, curve, *self._arrays)[0]
-        if not len(self._windows):
+        if not self._windows:
             return sums
-        in_windows = pt.log1mexp(sums[self._count :])
-        return sums[: self._count] + by_subject(in_windows, data("windows", self._windows), self._count)
+        return sums[: self._count] + WindowTerms().apply(sums[None], *self._windows)

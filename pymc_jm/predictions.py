@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,6 @@ import xarray as xr
 from pymc_jm.errors import DataError
 from pymc_jm.extension import Compiled, refuse_extended
 from pymc_jm.model.course import entry_times
-from pymc_jm.model.description import check_result
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction import dynamic, fitted
@@ -23,12 +23,24 @@ from pymc_jm.prediction.effects import HistoryLikelihood
 from pymc_jm.prediction.histories import Histories, NewTables, landmarks
 from pymc_jm.prediction.overlap import was_fitted
 from pymc_jm.prediction.predictor import Predictor, as_values, thinned
+from pymc_jm.prediction.residuals import event_residuals
+from pymc_jm.prediction.standardised import standardised_curves
 from pymc_jm.reports import plots
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 type Times = Sequence[float] | np.ndarray
+
+
+def with_stored_choices[F: Callable](method: F) -> F:
+    """Run a method on the model that has its result's knots, bases and centres."""
+
+    @wraps(method)
+    def call(self: Predictions, idata: xr.DataTree, *args: Any, **kwargs: Any) -> Any:
+        return method(self._model_of(idata), idata, *args, **kwargs)
+
+    return cast(F, call)
 
 
 class Predictions:
@@ -45,7 +57,7 @@ class Predictions:
         Counted from the time origin, not from the landmark, up to the last follow-up time.
     scenario
         Covariate values from the landmark on, by column: one value, or one per id. Otherwise
-        covariates keep their landmark values.
+        covariates keep their landmark values. Effects over time accrue from the landmark.
     draws, random_seed, progressbar
         How many posterior draws to use in all (400; None for all). Each gets one draw of every
         subject's random effects, so those need not be stored.
@@ -54,12 +66,13 @@ class Predictions:
     pymc: pm.Model
     _spec: Specification
     _compiled: Compiled
-    _description: str
     _own_variables: list[Any]
 
-    def _posterior(self, idata: xr.DataTree) -> xr.Dataset:
-        check_result(self._description, idata)
-        return idata["posterior"].to_dataset()
+    def _model_of(self, idata: xr.DataTree) -> Self:
+        raise NotImplementedError
+
+    def _refine_for(self, idata: xr.DataTree) -> bool:
+        raise NotImplementedError
 
     def _predictor(
         self,
@@ -69,7 +82,8 @@ class Predictions:
         progressbar: bool = True,
     ) -> Predictor:
         refuse_extended(self.pymc, self._own_variables, "Prediction")
-        posterior = thinned(self._spec, self._posterior(idata), draws)
+        posterior = thinned(self._spec, idata["posterior"].to_dataset(), draws)
+        self._refine_for(idata)
         likelihood = self._compiled(
             "histories", lambda: HistoryLikelihood(self._spec, as_values(posterior.isel(draw=[0]))[0])
         )
@@ -96,6 +110,7 @@ class Predictions:
     def _times(self, times: Times) -> np.ndarray:
         return self._spec.within_follow_up(times, "`times`")
 
+    @with_stored_choices
     def predict_event(
         self,
         idata: xr.DataTree,
@@ -118,6 +133,7 @@ class Predictions:
         predictor = self._predictor(idata, **sampling)
         return dynamic.predict_event(predictor, histories, self._times(times), scenario or {})
 
+    @with_stored_choices
     def predict_marker(
         self,
         idata: xr.DataTree,
@@ -138,6 +154,7 @@ class Predictions:
         predictor = self._predictor(idata, **sampling)
         return dynamic.predict_marker(predictor, histories, self._times(times), scenario or {})
 
+    @with_stored_choices
     def plot_patient(
         self,
         idata: xr.DataTree,
@@ -158,7 +175,8 @@ class Predictions:
         sampling.setdefault("draws", 1000)
         predictor = self._predictor(idata, **sampling)
         horizon = self._horizons(landmark, spec.cohort.end.max() if horizon is None else horizon)[-1]
-        past = dynamic.predict_marker(predictor, known, np.linspace(0, landmark, 60), {})["mean"]
+        first = max(0, min(known.entry[0], known.cohort.visit_times.min(initial=landmark)))
+        past = dynamic.predict_marker(predictor, known, np.linspace(first, landmark, 60), {})["mean"]
         risk = dynamic.predict_event(predictor, known, np.linspace(landmark, horizon, 60), {})["risk"]
         measured = {
             name: (marker.formula.response.replace("`", ""), *marker.measurements(known.cohort)[1:3])
@@ -167,10 +185,12 @@ class Predictions:
         curves = past.isel(subject=0), risk.isel(subject=0)
         return plots.plot_patient(measured, *curves, spec.cohort.time, ci_prob, figure_kwargs or {})
 
+    @with_stored_choices
     def baseline_hazard(self, idata: xr.DataTree, times: Times) -> xr.Dataset:
         """Draws of each event's hazard with every term at its centre, which the attributes list."""
-        return fitted.baseline_hazard(self._spec, self._posterior(idata), self._times(times))
+        return fitted.baseline_hazard(self._spec, idata["posterior"].to_dataset(), self._times(times))
 
+    @with_stored_choices
     def fitted_curves(
         self, idata: xr.DataTree, times: Times, ids: Any = None, **sampling: Any
     ) -> xr.Dataset:
@@ -179,6 +199,7 @@ class Predictions:
             self._predictor(idata, **sampling), self._fitted(ids), self._times(times)
         )
 
+    @with_stored_choices
     def random_effects(self, idata: xr.DataTree, ids: Any = None, **sampling: Any) -> xr.DataArray:
         """Draws of fitted subjects' `b` given all their data, for a fit too large to store it."""
         histories = self._fitted(ids)
@@ -187,6 +208,7 @@ class Predictions:
         coords = {"subject": histories.ids.tolist(), "effect": self._spec.effect_labels}
         return predictor.dataset({"b": (("subject", "effect"), draws)}, **coords)["b"]
 
+    @with_stored_choices
     def standardised_survival(
         self,
         idata: xr.DataTree,
@@ -196,19 +218,21 @@ class Predictions:
     ) -> xr.Dataset:
         """Draws of `survival` and `risk`, averaged over the fitted subjects' first covariates.
 
-        The curves start at the earliest entry. A `scenario` such as `{"drug": "placebo"}` applies to
-        everyone throughout, in the markers' formulas too.
+        Under delayed entry, each subject counts from its own entry, as in a Kaplan-Meier curve. A
+        `scenario` such as `{"drug": "placebo"}` applies to everyone throughout, in the markers too.
         """
-        return fitted.standardised_curves(
+        return standardised_curves(
             self._predictor(idata, **sampling), self._times(times), scenario or {}
         )
 
+    @with_stored_choices
     def residuals(self, idata: xr.DataTree, kind: str = "marker", **sampling: Any) -> pd.DataFrame:
         """Raw and Pearson residuals for "marker"; martingale and Cox-Snell ones for "event"."""
         check_choice("kind of residual", kind, ["marker", "event"])
-        compute = fitted.marker_residuals if kind == "marker" else fitted.event_residuals
+        compute = fitted.marker_residuals if kind == "marker" else event_residuals
         return compute(self._predictor(idata, **sampling))
 
+    @with_stored_choices
     def sample_posterior_predictive(self, idata: xr.DataTree, **sampling: Any) -> xr.DataTree:
         """A new tree of replicated and observed data, for ArviZ's predictive plots.
 
@@ -239,7 +263,11 @@ class Predictions:
         return plots.plot_event_check(checks, spec.cohort.time, options)
 
     def _refuse_unscorable(self) -> None:
-        fitted.refuse_interval_censored(self._spec, "A score")
+        if self._spec.course.is_interval_censored:
+            raise DataError(
+                "A score needs event times, and interval censoring leaves them unknown. Compare such "
+                "models by `compute_log_likelihood(idata, part='event')`."
+            )
         if not self._spec.course.endings:
             raise DataError(
                 "Scores are of the risk of an event that ends follow-up, and this model has none."
@@ -255,6 +283,18 @@ class Predictions:
             )
         return np.linspace(start, stop, HORIZONS + 1)
 
+    def _scored_times(self, landmark: float, horizon: float) -> np.ndarray:
+        """Grouped times say who has had an event only at their dates, so scores move back to those."""
+        self._refuse_unscorable()
+        times = self._spec.grouping.known_until(self._horizons(landmark, horizon))
+        if times[-1] <= times[0]:
+            raise DataError(
+                f"Event times are grouped on dates, and none lies between {landmark:g} and {horizon:g}. "
+                "Choose a later `horizon`."
+            )
+        return times
+
+    @with_stored_choices
     def assess(
         self,
         idata: xr.DataTree,
@@ -267,12 +307,8 @@ class Predictions:
         **sampling: Any,
     ) -> Assessment:
         """Predict for the subjects at risk at the landmark, to compare with their outcomes."""
-        self._refuse_unscorable()
-        spec, tables, times = (
-            self._spec,
-            self._tables(visits, subjects, intervals),
-            self._horizons(landmark, horizon),
-        )
+        spec, times = self._spec, self._scored_times(landmark, horizon)
+        landmark, tables = times[0], self._tables(visits, subjects, intervals)
         ids = tables.ids if tables else spec.ids
         spells, end = tables.outcomes() if tables else (Histories.fitted(spec).spells, spec.cohort.end)
         at_risk = np.flatnonzero((entry_times(spells, len(ids)) <= landmark) & (end > landmark))

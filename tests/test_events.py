@@ -257,6 +257,6 @@ def test_shrinkage_priors(shrinkage):
     if shrinkage == "horseshoe":
         local = v["death_local_shrinkage"]
         scale = scale * np.sqrt(2.5**2 * local**2 / (2.5**2 + scale**2 * local**2))
-    sd = scale / (V["y"].std(ddof=0) * np.array([1, 1 / V["t"].std(ddof=0)]))
+    sd = scale / np.sqrt(np.diagonal(model._spec.events["death"].associations.covariance))
     jacobian = np.log(v["death_alpha"] / point["death_alpha_whitened__"])
     assert_density(model, point, "death_alpha", stats.norm.logpdf(v["death_alpha"], 0, sd) + jacobian)

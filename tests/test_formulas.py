@@ -1,10 +1,11 @@
 """Formulas, options and priors."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from scipy import special, stats
-from support import EVENT, joint, log_density, prior_point, trial
+from support import EVENT, as_result, joint, log_density, prior_point, trial
 
 import pymc_jm as jm
 
@@ -45,10 +46,9 @@ SURV = "Surv(end, status == 'dead')"
         ({"event": jm.Event(EVENT, recurrent="gap")}, "needs its rows at risk"),
         ({"event": jm.Event(EVENT, transition="dead")}, "needs `transition="),
         ({"event": jm.Event(EVENT, shrinkage="lasso")}, "Unknown `shrinkage`"),
-        (
-            {"event": {"a": "Surv(entry, end, type='interval2') ~ 1", "b": EVENT}},
-            "must be the only event",
-        ),
+        ({"event": jm.Event("Surv(entry, end, type='interval2') ~ 1", data=S)}, "not `data=`"),
+        ({"event": jm.Event(EVENT, ties="efron")}, "Unknown `ties`"),
+        ({"marker": "y ~ ns(t, knots=[20]) + (1 | id)"}, "inside the boundary knots"),
         ({"marker": jm.Marker("count ~ t + (1 | id)", "binomial")}, "need `trials`"),
         ({"marker": jm.Marker("count ~ t + (1 | id)", "poisson", lower=1)}, "only the Gaussian"),
         ({"marker": jm.Marker("count ~ t + (1 | id)", "poisson", sigma="~ t")}, "no residual SD"),
@@ -175,3 +175,35 @@ def test_an_offset_keeps_its_centre_for_new_rows():
     marker = joint(V, S, "y ~ t + factor(dose) + offset(center(age)) + (1 | id)")._spec.markers["y"]
     alone = marker.by_row(marker.rows[np.arange(4)])["offset"]
     np.testing.assert_allclose(alone, S["age"][0] - S["age"].mean())
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("ns(x, 2)", [[0.0, 0.486338, 0.1344831], [0.0, -0.1907121, 1.180924]]),
+        (
+            "ns(x, df=3)",
+            [[0.0, 0.2075735, -0.4594595], [0.0, 0.5541234, 0.4054054], [0.0, -0.2809276, 1.054054]],
+        ),
+        (
+            "ns(x, knots=c(2, 6), Boundary.knots=c(1, 10))",
+            [
+                [0.1318124, 0.1488974, -1.482143],
+                [-0.3954373, 0.5408078, 0.6964286],
+                [0.2636249, -0.3397052, 1.785714],
+            ],
+        ),
+    ],
+)
+def test_natural_splines_are_those_of_r(term, expected):
+    """At 0, 4 and 15, from `splines::ns` in R 4.2."""
+    visits = V[V["id"] <= 10].groupby("id").head(1).assign(t=0.0, x=[0, 0, 0, 1, 2, 3, 4, 5, 8, 13])
+    model = joint(visits, S, f"y ~ {term} + (1 | id)", f"{SURV} ~ age")
+    design = model._spec.markers["y"].mean.fixed(pd.DataFrame({"x": [0.0, 4, 15]}))
+    np.testing.assert_allclose(design[:, 1:].T, expected, atol=1e-7)
+
+
+def test_spline_bases_get_no_hazard_ratio():
+    model = joint(V, S, event=f"{SURV} ~ arm + ns(age, df=2) + poly(value(y), 2) + slope(y)")
+    ratios = model.summary(as_result(model, [prior_point(model)[1]] * 8)).loc["death", "hazard_ratio"]
+    assert ratios.dropna().index.tolist() == ["arm[T.b]", "slope(y)"]

@@ -9,7 +9,8 @@ from scipy.interpolate import BSpline
 
 import pymc_jm as jm
 from pymc_jm.density.whitened import Coloured, ContrastDensity
-from pymc_jm.model.correlations import CholeskyFactor
+from pymc_jm.model.correlations import CholeskyFactor, TriangularFactor
+from pymc_jm.model.windows import WindowTerms
 
 RNG = np.random.default_rng(0)
 N = 700  # more panels than one chunk
@@ -88,6 +89,40 @@ def test_cholesky_factor():
 
     pairs = np.array([[1, 0], [2, 0], [2, 1]])
     assert_same(lambda *args: CholeskyFactor()(*args, pairs)[0], plain, *RNG.uniform(0.1, 0.9, (2, 3)))
+
+
+def test_triangular_factor():
+    root = RNG.normal(size=(3, 3))
+    assert_same(lambda a: TriangularFactor()(a)[0], lambda a: pt.linalg.cholesky(a @ a.T), root)
+
+
+def test_window_terms():
+    cause, subject = np.array([1, 0, 1]), np.array([0, 0, 3])
+
+    def plain(sums):
+        exposures = -sums[:, 4:].reshape((2, 3, 5))
+        total = exposures.sum(0)
+        parts = pt.exp(total - total.cumsum(1)) * -pt.expm1(-total) * exposures[cause, range(3)] / total
+        return pt.zeros(4)[subject].inc(pt.log(parts.sum(1)))
+
+    assert_same(
+        lambda sums: WindowTerms()(sums, cause, subject, np.array([4]))[0],
+        plain,
+        -RNG.exponential(0.3, (2, 19)),
+    )
+
+
+def test_relative_risk_groups_tied_times():
+    stop = np.ceil(STOP)
+    risk = jm.kernels.RelativeRisk(stop, DIED, baseline="exponential")
+    earliest = np.where(DIED, np.where(stop == 2, 0, stop - 1), stop)
+
+    def plain(level):
+        return -earliest * pt.exp(level) + DIED * pt.log1mexp(
+            (earliest - stop + DIED - 1) * pt.exp(level)
+        )
+
+    assert_same(lambda x: risk.log_likelihood(np.zeros(1), level=x), plain, RNG.normal(-1, 0.3, N))
 
 
 def test_bad_input_is_refused():

@@ -133,7 +133,7 @@ def test_brute_force_would_notice_ignoring_survival(model, idata, monkeypatch):
     real = jm.prediction.effects.event_data
 
     def weightless(*arguments):
-        return (data := real(*arguments)) | {"weights": 0 * data["weights"]}
+        return {name: data | {"weights": 0 * data["weights"]} for name, data in real(*arguments).items()}
 
     monkeypatch.setattr(jm.prediction.effects, "event_data", weightless)
     with pytest.raises(AssertionError):

@@ -102,8 +102,8 @@ class TimeTerms:
             pattern = frame.groupby(others, observed=True).ngroup().to_numpy()
             examples = frame[others].iloc[np.unique(pattern, return_index=True)[1]]
             owner, times = self._find(factor, design, examples, reach)
-            found, row = rows_of(owner, pattern)
-            breaks |= Breaks(keys(subject[row], times[found]))
+            own, row = rows_of(owner, pattern)
+            breaks |= Breaks(keys(subject[row], times[own]))
         return breaks
 
     def _find(

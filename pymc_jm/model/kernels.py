@@ -146,7 +146,7 @@ def hazard(
     start, trend_bases = 0, len(trend) - 1
     while start < panels:
         at, size, lowest = np.uint64(start), _run(first, start), first[start]
-        start += np.int64(size)
+        start += int(size)
         for r in range(len(trend)):
             for i in range(size):
                 own_trend[r, i] = trend[r, np.uint64(stretch[at + i])]
@@ -202,7 +202,7 @@ def hazard_gradient(
     start, weight = 0, np.empty(CHUNK)
     while start < len(first):
         at, size, lowest = np.uint64(start), _run(first, start), first[start]
-        start += np.int64(size)
+        start += int(size)
         for i in range(size):
             weight[i] = bar[np.uint64(group[at + i])]
         for r in range(len(trend)):

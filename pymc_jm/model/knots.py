@@ -7,7 +7,7 @@ from scipy.stats import chi2
 from pymc_jm.model.cohort import keys
 from pymc_jm.model.follow_up import ROUNDING, Spells
 
-SEGMENTS, MAX_SEGMENTS = 9, 30
+SEGMENTS, MAX_ADDED = 9, 16
 HALVINGS = 10  # to 4 hours in 4 years
 FALSE_ALARM = 0.02  # the chance, at each halving, that a constant hazard gets a knot
 MIN_RATIO = 1.5  # of two halves' rates; a large study finds smaller changes, which need no knot
@@ -34,16 +34,20 @@ def adaptive_knots(spells: Spells, first: float, last: float) -> np.ndarray:
         counts, exposures, times = (a.reshape(-1, 2, cells).sum(-1) for a in (events, at_risk, has_time))
         deviance, differs = _compare_halves(counts, exposures)
         is_crowded = counts.sum(1) > max(MAX_SHARE * events.sum(), 20)
-        for k in np.flatnonzero((differs | is_crowded) & (times.sum(1) >= MIN_TIMES)):
+        for k in np.flatnonzero((differs | is_crowded) & (times.sum(1) >= MIN_TIMES)).tolist():
             wanted.append((-round(deviance[k], 6), level, k))
 
     chosen = set(range(0, len(grid), 2**HALVINGS))
     for _, level, k in sorted(wanted):
         # The middle of the stretch, and of each that holds it, so that lengths change gradually.
         added = {(2 * (k >> up) + 1) << (HALVINGS - level - 1 + up) for up in range(level + 1)}
-        if len(chosen | added) <= MAX_SEGMENTS + 1:
+        if len(chosen | added) <= SEGMENTS + 1 + MAX_ADDED:
             chosen |= added
-    return grid[sorted(chosen)]
+    # The test stops where it runs out of events, not where the hazard is smooth. Without one more
+    # halving, intervals for the risk just after an early peak covered 53% of the time, not 92%.
+    knots = grid[sorted(chosen)]
+    is_short = np.diff(sorted(chosen)) < 2**HALVINGS
+    return np.union1d(knots, ((knots[1:] + knots[:-1]) / 2)[is_short])
 
 
 def _compare_halves(counts: np.ndarray, exposures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,9 +55,10 @@ def _compare_halves(counts: np.ndarray, exposures: np.ndarray) -> tuple[np.ndarr
     exposures = np.maximum(exposures, counts)  # an event's subject was at risk, however briefly
     shares = exposures / np.maximum(exposures.sum(1, keepdims=True), 1)
     deviance = 2 * rel_entr(counts, counts.sum(1, keepdims=True) * shares).sum(1)
+    tests = max(int(np.count_nonzero(counts.sum(1))), 1)
     crossed = counts * exposures[:, ::-1]
     is_large = crossed.max(1) > MIN_RATIO * crossed.min(1)
-    return deviance, is_large & (deviance > chi2.isf(FALSE_ALARM / max((counts.sum(1) > 0).sum(), 1), 1))
+    return deviance, is_large & (deviance > chi2.isf(FALSE_ALARM / tests, 1))
 
 
 def _untied(spells: Spells, first: float) -> np.ndarray:

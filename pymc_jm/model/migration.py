@@ -13,7 +13,8 @@ FORMAT_1_ALPHA = "Normal: 0, SD 2.5 per SD of the marker"
 def from_format_1(description: Json) -> Json:
     """Format 1 kept its choices among the formulas' facts, and some only in the priors' text."""
     texts, constants = description["priors"], description["prior constants"]
-    submodels = {}
+    submodels: dict[str, Json] = {}
+    own: Json
     for name, marker in description["markers"].items():
         submodels[name] = {"splines": _predictor_splines(marker)}
         if "sigma" in marker:
@@ -28,7 +29,7 @@ def from_format_1(description: Json) -> Json:
         if texts.get(f"{name}_alpha") == FORMAT_1_ALPHA:
             texts[f"{name}_alpha"] = "Normal: 0, SD 2.5 per SD of each term"
             own["association covariance"] = np.linalg.inv(constants[f"{name}_alpha"]).tolist()
-    effects = {"axes": np.eye(len(description["effects"])).tolist()}
+    effects: Json = {"axes": np.eye(len(description["effects"])).tolist()}
     if "random_sd" not in constants:  # a prior of the user's has constants
         effects["scales"] = [float(x) for x in texts["random_sd"][len("HalfNormal([") : -2].split(",")]
     choices = {"submodels": submodels, "grouping": {"events": []}, "effects": effects}

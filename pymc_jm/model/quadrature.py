@@ -30,7 +30,8 @@ def cut(
 
 def gauss_legendre(start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights, each of shape (count, intervals)."""
-    return _scaled(*roots_legendre(count), start, stop)
+    nodes, weights = roots_legendre(count)
+    return _scaled(nodes, weights, start, stop)
 
 
 def gauss_radau(start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

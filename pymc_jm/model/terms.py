@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorVariable
 
@@ -22,7 +23,7 @@ from pymc_jm.model.panels import HazardArrays
 from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.tables import Table
-from pymc_jm.model.windows import Windows, by_subject, part_probabilities
+from pymc_jm.model.windows import FIELDS, Windows, WindowTerms
 
 type Named = Mapping[str, Any]
 type Arrays = dict[str, np.ndarray]
@@ -84,7 +85,7 @@ def marker_terms(marker: MarkerModel, values: Named, b: TensorVariable, data: Na
     by_row = pm.logp(distribution, data["y"].astype(distribution.dtype))
     actual = {mean: m} | {stand_ins[name]: x for name, x in arguments.items()}
     by_row = graph_replace(by_row, actual, strict=False)
-    return by_subject(by_row, data["owners"][0], b.shape[0])
+    return pt.zeros(b.shape[0])[data["owners"][0]].inc(by_row)
 
 
 def event_sums(event: EventModel, values: Named, b: Any, data: Named) -> Any:
@@ -120,17 +121,16 @@ def event_data(
         for name in rivals:
             pieces, group = windows.split(spells[name])
             data[name] = spec.events[name].arrays(cohort, pieces, group, windows.groups, refinement)
-        data[rivals[0]] |= {"window_subject": windows.subject, "is_cause": windows.is_cause}
+        data[rivals[0]] |= windows.arrays
     return data
 
 
 def event_terms(spec: Specification, values: Named, b: Any, data: Mapping[str, Named]) -> dict[str, Any]:
     """Each event's log-likelihood by subject. The first of some rivals has that of their windows."""
     terms = {name: event_sums(event, values, b, data[name]) for name, event in spec.events.items()}
-    count = b.shape[0]
+    stack = pt.stack if isinstance(b, TensorVariable) else np.stack
     for rivals in filter(spec.has_windows, spec.course.rivals):
-        windows = data[rivals[0]]
-        parts = part_probabilities([-terms[name][count:] for name in rivals], windows["is_cause"])
-        terms |= {name: terms[name][:count] for name in rivals}
-        terms[rivals[0]] += by_subject(np.log(parts.sum(axis=1)), windows["window_subject"], count)
+        sums, windows = stack([terms[name] for name in rivals]), data[rivals[0]]
+        terms |= {name: terms[name][: b.shape[0]] for name in rivals}
+        terms[rivals[0]] += WindowTerms().apply(sums, *(windows[field] for field in FIELDS))
     return terms

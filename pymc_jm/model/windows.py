@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.tensor import TensorVariable
+from numba import njit
 
+from pymc_jm.density.kernel import JIT, Kernel, Shapes, Variables
 from pymc_jm.model.cohort import keys
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.quadrature import cut
@@ -20,6 +20,7 @@ from pymc_jm.model.quadrature import cut
 type Array = np.ndarray
 
 PARTS = 4
+FIELDS = "window_cause", "window_subject", "subjects"
 
 
 class Windows:
@@ -35,12 +36,13 @@ class Windows:
         stop = np.concatenate([own.stop for own in vague])[order]
         parts = 1 if len(rivals) == 1 else PARTS * refinement
         self._edges = keys(self.subject[:, None], np.linspace(start, stop, parts + 1, axis=1))
-        cause = np.repeat(np.arange(len(rivals)), [len(own.stop) for own in vague])[order]
-        # (rival, window, part): 1 where that rival's event is in the window.
-        self.is_cause = (
-            np.repeat(cause[:, None] == np.arange(len(rivals))[:, None, None], parts, 2) * 1.0
-        )
+        self.cause = np.repeat(np.arange(len(rivals)), [len(own.stop) for own in vague])[order]
         self._subjects, self.groups = subjects, subjects + len(start) * parts
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """The arguments of `WindowTerms`, after the sums."""
+        return dict(zip(FIELDS, (self.cause, self.subject, np.array([self._subjects])), strict=True))
 
     def split(self, spells: Spells) -> tuple[Spells, Array]:
         """One rival's spells, cut at the parts' edges, and the group of each."""
@@ -54,17 +56,58 @@ class Windows:
         return pieces, np.where(is_inside, self._subjects + part, subject[source])
 
 
-def part_probabilities(exposures: Sequence[Any], is_cause: Any) -> Any:
-    """(window, part): that its event happens there. Each rival's exposures are a vector by part."""
-    shaped = [own.reshape((is_cause.shape[1], is_cause.shape[2])) for own in exposures]
-    total: Any = sum(shaped)
-    if len(shaped) == 1:
-        return -np.expm1(-total)
-    share = sum(own * is_cause[k] for k, own in enumerate(shaped)) / (total + 1e-100)
-    return np.exp(total - total.cumsum(axis=1)) * -np.expm1(-total) * share
+@njit(**JIT)
+def window_terms(
+    sums: Array, cause: Array, subject: Array, subjects: Array
+) -> tuple[Array, Array, Array]:
+    """Each subject's log-probability of its windows; its slopes; and each part's share of its window's.
+
+    `sums` is (rival, group), as the hazard kernel gives them, and `subjects` holds their number.
+    """
+    by_subject, slopes = np.zeros(subjects[0]), np.zeros(sums.shape)
+    parts = (sums.shape[1] - subjects[0]) // max(len(cause), 1)
+    chances, own_slopes = np.empty((len(cause), parts)), np.empty(parts)
+    for w in range(len(cause)):
+        first, surviving, probability = subjects[0] + w * parts, 1.0, 0.0
+        for j in range(parts):
+            total = 1e-100
+            for r in range(len(sums)):
+                total -= sums[r, first + j]
+            fall = -np.expm1(-total)
+            own_slopes[j] = surviving * fall / total
+            chances[w, j] = -sums[cause[w], first + j] * own_slopes[j]
+            log_slope = (1 - fall) / fall - 1 / total if total > 1e-6 else -0.5  # of fall / total
+            slopes[0, first + j] = chances[w, j] * log_slope
+            surviving, probability = surviving * (1 - fall), probability + chances[w, j]
+        by_subject[subject[w]] += np.log(probability)
+        later = 0.0
+        for j in range(parts - 1, -1, -1):
+            common = (later - slopes[0, first + j]) / probability
+            for r in range(len(sums)):
+                slopes[r, first + j] = common
+            slopes[cause[w], first + j] -= own_slopes[j] / probability
+            later += chances[w, j]
+            chances[w, j] /= probability
+    return by_subject, slopes, chances
 
 
-def by_subject(terms: Any, subject: Any, subjects: Any) -> Any:
-    if isinstance(terms, TensorVariable):
-        return pt.zeros(subjects)[subject].inc(terms)
-    return np.bincount(subject, terms, subjects)
+@njit(**JIT)
+def window_gradient(bar: Array, sums: Array, subject: Array, slopes: Array) -> Array:
+    sums_bar = np.zeros(sums.shape)
+    parts = (sums.shape[1] - len(bar)) // max(len(subject), 1)
+    for r in range(len(sums)):
+        for w in range(len(subject)):
+            for group in range(len(bar) + w * parts, len(bar) + (w + 1) * parts):
+                sums_bar[r, group] = bar[subject[w]] * slopes[r, group]
+    return sums_bar
+
+
+class WindowTerms(Kernel):
+    function, gradient = staticmethod(window_terms), staticmethod(window_gradient)
+    differentiable = 1, 1
+
+    def shapes(self, *_: Any) -> Shapes:
+        return [(None,), (None, None), (None, None)]
+
+    def context(self, inputs: Variables, outputs: Variables) -> Variables:
+        return [inputs[2], outputs[1]]

@@ -155,7 +155,7 @@ def mean_risk(predictor: Predictor, histories: Histories, times: np.ndarray) -> 
     """Posterior mean (subject, ending, time) risks from one landmark, which is times[0]."""
     spec = predictor.spec
     grid = time_grid(spec, times, times[-1]) if len(spec.events) > 1 else times
-    grid = grid[grid >= times[0]]
+    grid = np.r_[times[0], grid[grid >= times[0]]]
     wanted = np.searchsorted(grid[1:], times[1:])
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_jm.errors import DataError
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Exposure, Observations, first_passage
@@ -77,14 +76,6 @@ def marker_residuals(predictor: Predictor) -> pd.DataFrame:
         columns |= {"observed": marker.y, "fitted": fitted, "residual": marker.y - fitted}
         tables[name] = pd.DataFrame(columns | {"pearson": (marker.y - fitted) / sd})
     return pd.concat(tables, names=["marker", None]).droplevel(1).reset_index()
-
-
-def refuse_interval_censored(spec: Specification, task: str) -> None:
-    if spec.course.is_interval_censored:
-        raise DataError(
-            f"{task} needs event times, and interval censoring leaves them unknown. Compare such models "
-            "by `compute_log_likelihood(idata, part='event')`."
-        )
 
 
 def replicate_markers(predictor: Predictor) -> tuple[xr.Dataset, xr.Dataset]:

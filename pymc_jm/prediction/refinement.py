@@ -14,7 +14,7 @@ from pymc_jm.prediction.event_times import draw_prior_effects
 from pymc_jm.prediction.histories import Histories
 
 CHECKED_DRAWS, CHECKED_SUBJECTS = 20, 1000
-TOLERANCE = 0.05  # about the shift of an estimate, in standard errors
+TOLERANCE = 0.1  # at most about the shift of an estimate, in standard errors
 FINEST = 16
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from pymc_jm.model.cohort import keys
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.windows import Windows, part_probabilities
+from pymc_jm.model.windows import Windows, window_terms
 from pymc_jm.prediction.curves import Exposure, Values
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.predictor import Predictor, Quantities
@@ -49,8 +49,9 @@ def _gap_exposures(
 
     def exposures(values: Values, b: Array) -> dict[str, Array]:
         whole = {name: part(values, b) for name, part in parts.items()}
-        by_part = [np.bincount(pieces[n][1], whole[n], windows.groups)[count:] for n in rivals]
-        lived = np.r_[np.ones(count), _share_lived(by_part, windows.is_cause).ravel()]
+        sums = -np.array([np.bincount(pieces[n][1], whole[n], windows.groups) for n in rivals])
+        chances = window_terms(sums, *windows.arrays.values())[2]
+        lived = np.r_[np.ones(count), _share_lived(-sums[:, count:].sum(axis=0), chances).ravel()]
         return {
             name: np.bincount(
                 gaps[name], whole[name] * lived[group], batch.spells[name].is_after_event.sum()
@@ -67,9 +68,7 @@ def _gap_of(pieces: Spells, spells: Spells) -> Array:
     return np.searchsorted(keys(firsts.subject, firsts.start), middles) - 1
 
 
-def _share_lived(exposures: list[Array], is_cause: Array) -> Array:
+def _share_lived(exposures: Array, chances: Array) -> Array:
     """(window, part): the expected share of its exposure that comes before the event."""
-    chances = part_probabilities(exposures, is_cause) + 1e-300
-    chances /= chances.sum(axis=1, keepdims=True)
-    total = np.sum(exposures, axis=0).reshape(chances.shape).clip(1e-6, 700)
+    total = exposures.reshape(chances.shape).clip(1e-6, 700)
     return 1 - chances.cumsum(axis=1) + chances * (1 / total - 1 / np.expm1(total))

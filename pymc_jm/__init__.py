@@ -2,7 +2,14 @@
 
 from pymc_jm import datasets, kernels, proposals
 from pymc_jm.density.quadrature import Quadrature
-from pymc_jm.errors import ConvergenceWarning, DataError, FormulaError, ModelError, ResultError
+from pymc_jm.errors import (
+    ConvergenceWarning,
+    DataError,
+    DataWarning,
+    FormulaError,
+    ModelError,
+    ResultError,
+)
 from pymc_jm.joint_model import JointModel
 from pymc_jm.ml.likelihood import MarginalLikelihood, compute_log_likelihood, fit_ml
 from pymc_jm.model.families import Family
@@ -14,11 +21,13 @@ from pymc_jm.sampling.methods import (
     RandomEffectsMetropolis,
     steps,
 )
+from pymc_jm.version import __version__
 
 __all__ = [
     "AssociationMetropolis",
     "ConvergenceWarning",
     "DataError",
+    "DataWarning",
     "Event",
     "Family",
     "FormulaError",
@@ -30,6 +39,7 @@ __all__ = [
     "Quadrature",
     "RandomEffectsMetropolis",
     "ResultError",
+    "__version__",
     "compute_log_likelihood",
     "datasets",
     "fit_ml",

@@ -3,10 +3,7 @@
 numba's time goes by the node, so one kernel in place of many small operations also compiles faster.
 """
 
-import inspect
-import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,14 +13,9 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import register_funcify_default_op_cache_key
 
-# Lets loops be vectorised, and keeps the meaning of NaN and infinity.
-JIT: dict[str, Any] = {
-    "cache": True,
-    "error_model": "numpy",
-    "fastmath": {"arcp", "contract", "reassoc", "nsz"},
-    "no_cfunc_wrapper": True,
-}
-INNER: dict[str, Any] = JIT | {"no_cpython_wrapper": True}  # for functions that only kernels call
+from pymc_jm.density.machine_code import INNER, JIT, fingerprint
+
+__all__ = ["INNER", "JIT", "Kernel", "Shapes", "Variables"]
 
 type Variables = Sequence[Variable]
 type Shapes = Sequence[tuple[int | None, ...]]
@@ -98,6 +90,5 @@ class Gradient(_Jitted):
 
 @register_funcify_default_op_cache_key(_Jitted)
 def _jitted(op: _Jitted, **_: Any) -> tuple[Callable, int]:
-    # PyTensor's cache key ignores the function's body, so the source file stands in for it.
-    source = Path(inspect.getfile(op.function.py_func)).read_bytes()
-    return op.function, zlib.crc32(source)
+    # PyTensor's cache key ignores the function's body.
+    return op.function, int(fingerprint(op.function.py_func), 16)

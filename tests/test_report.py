@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 import pymc as pm
 import pytest
+from pymc.backends.zarr import ZarrTrace
 from scipy import stats
 from support import PYTHON_MODE, sample
 
@@ -49,11 +50,26 @@ def test_fault_is_named(fault, tmp_path):
     report.save(tmp_path / "report.html")
 
 
-def test_divergences_are_named():
+@pytest.mark.parametrize("trace", [lambda: None, ZarrTrace])
+def test_divergences_are_named(trace):
     with pm.Model():
         pm.Normal("x", 0, pm.math.exp(pm.Normal("v", 0, 3)))
-        idata = sample(pm.NUTS(step_scale=5, adapt_step_size=False, **PYTHON_MODE), 100, tune=0)
+        idata = sample(
+            pm.NUTS(step_scale=5, adapt_step_size=False, **PYTHON_MODE), 100, tune=0, trace=trace()
+        )
     assert "divergences" in jm.report(idata).verdict
+
+
+def test_steps_in_a_zarr_trace_keep_their_names():
+    assert list(jm.report(run(RandomWalk(), draws=20, chains=2, trace=ZarrTrace())).steps.index) == ["x"]
+
+
+def test_sampler_that_records_no_step_size():
+    """As BlackJAX."""
+    rng = np.random.default_rng(0)
+    statistics = {"diverging": rng.random((4, 500)) < 0.1, "acceptance_rate": rng.random((4, 500))}
+    idata = az.from_dict({"posterior": {"x": rng.normal(size=(4, 500))}, "sample_stats": statistics})
+    assert [finding.fault for finding in jm.report(idata).findings] == ["divergences"]
 
 
 def test_correlations_of_independent_effects_are_no_fault():

@@ -1,6 +1,8 @@
 """What can be wrong with a set of chains, how to tell, and what to do."""
 
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -100,20 +102,29 @@ def chain_findings(draws: xr.DataArray, table: pd.DataFrame) -> Iterator[Finding
         yield Finding("few effective draws", detail, "Run longer." if apart.any() else longer)
 
 
-def step_table(stats: xr.Dataset) -> pd.DataFrame:
+def _pooled(stats: xr.Dataset) -> dict[str, pd.Series]:
+    """Each statistic's values over all steps. `ZarrTrace` puts a step's number before the name."""
+    parts = defaultdict(list)
+    for name, values in stats.items():
+        parts[re.sub(r"^sampler_\d+__", "", str(name))].append(values.to_numpy().ravel())
+    return {name: pd.Series(np.concatenate(arrays)).dropna() for name, arrays in parts.items()}
+
+
+def step_table(sample_stats: xr.Dataset) -> pd.DataFrame:
     """Each step's mean acceptance and step size, and its share of draws with a non-finite proposal."""
+    stats = _pooled(sample_stats)
+
+    def mean(*names: str) -> float:
+        """Samplers differ in their names, and in what they record at all."""
+        return next((float(stats[name].mean()) for name in names if name in stats), np.nan)
+
     rows = {}
-    for label in (
-        str(name).removesuffix("_acceptance") for name in stats if str(name).endswith("_acceptance")
-    ):
-        nonfinite = stats[f"{label}_nonfinite"] > 0
-        rows[label] = [
-            float(x.mean())
-            for x in (stats[f"{label}_acceptance"], stats[f"{label}_step_size"], nonfinite)
-        ]
+    for label in (name.removesuffix("_nonfinite") for name in stats if name.endswith("_nonfinite")):
+        nonfinite = float((stats[f"{label}_nonfinite"] > 0).mean())
+        rows[label] = [mean(f"{label}_acceptance"), mean(f"{label}_step_size"), nonfinite]
     if "diverging" in stats:
-        rate = stats.get("acceptance_rate", stats.get("mean_tree_accept", xr.DataArray(np.nan)))
-        rows["NUTS"] = [float(x.mean()) for x in (rate, stats["step_size"], stats["diverging"])]
+        acceptance = mean("acceptance_rate", "mean_tree_accept")
+        rows["NUTS"] = [acceptance, mean("step_size"), mean("diverging")]
     return pd.DataFrame.from_dict(rows, "index", columns=["acceptance", "step_size", "nonfinite"])
 
 

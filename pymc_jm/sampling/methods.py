@@ -13,6 +13,7 @@ from rich.markup import escape
 from rich.progress import TextColumn
 from rich.table import Column
 
+from pymc_jm.density.backends import refuse_other_backends
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.graphs import Point, interruptible
 from pymc_jm.density.target import Target
@@ -151,6 +152,7 @@ class _ParameterStep(MetropolisStep):
         proposal = proposal or Hamiltonian()
         if not isinstance(proposal, Proposal):
             raise ModelError("`proposal` must be an instance of a jm.proposals.Proposal subclass.")
+        refuse_other_backends(compile_kwargs)
         target = Target(
             model,
             rvs,
@@ -219,6 +221,7 @@ class RandomEffectsMetropolis(MetropolisStep):
     ) -> None:
         model = pm.modelcontext(model)
         rvs = free_variables(model, vars)
+        refuse_other_backends(compile_kwargs)
         target = Target(model, [], rvs, scale="unconstrained", compile_kwargs=compile_kwargs)
         super().__init__(target, rvs, [rvs[0].name], None, moves_subjects=True, sweeps=sweeps)
 
@@ -241,6 +244,7 @@ class JointMetropolis(MetropolisStep):
     ) -> None:
         effects = free_variables(model, random_effects)
         rvs = free_variables(model, vars)
+        refuse_other_backends(compile_kwargs)
         target = Target(model, rvs, effects, scale="unconstrained", compile_kwargs=compile_kwargs)
         labels = [effects[0].name, "population"]
         proposal, self.long_paths = Hamiltonian(target_accept), long_paths

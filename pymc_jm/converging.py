@@ -1,13 +1,12 @@
 """Checking a fit's chains, and sampling on while that can bring them to convergence."""
 
 import logging
-import warnings
 from typing import Any
 
 import pymc as pm
 import xarray as xr
 
-from pymc_jm.errors import ConvergenceWarning
+from pymc_jm.errors import ConvergenceWarning, InterruptWarning, MemoryLimitError, ResultError, warn
 from pymc_jm.extension import subject_variables
 from pymc_jm.fitting import Fitter
 from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics, small_variables
@@ -20,23 +19,27 @@ CURABLE = "chains disagree", "few effective draws"
 
 def checked(fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], may_go_on: bool) -> xr.DataTree:
     """The result, carried on if need be. It warns if the chains still cannot be trusted."""
-    may_go_on &= not options.keys() & {"step", "nuts_sampler", "trace"}
-    while True:
-        table = diagnostics(rows := _population(fitter.model, idata))
-        findings = list(chain_findings(rows, table))
-        if not (may_go_on and any(f.fault in CURABLE for f in findings)) or fitter.was_interrupted:
-            break
-        try:
+    findings = []
+    try:
+        options = fitter.settled(options)
+        may_go_on &= not options.keys() & {"step", "nuts_sampler", "trace"}
+        while True:
+            table = diagnostics(rows := _population(fitter.model, idata))
+            findings = list(chain_findings(rows, table))
+            if not (may_go_on and any(f.fault in CURABLE for f in findings)) or fitter.was_interrupted:
+                break
             longer = _carried_on(fitter, idata, options, table[["ess_bulk", "ess_tail"]].min(axis=None))
-        except (KeyboardInterrupt, ValueError) as error:  # PyMC's answer to an interrupted warm-up too
-            warnings.warn(f"Sampling stopped, and the draws so far were kept. {error}", stacklevel=3)
-            break
-        if longer is None:
-            break
-        idata = longer
+            if longer is None:
+                break
+            idata, findings = longer, []
+    except KeyboardInterrupt:
+        fitter.was_interrupted = True
+        message = "The fit was interrupted, and the draws so far were kept. Check them with `jm.report`."
+        warn(message, InterruptWarning)
+    except (MemoryLimitError, ResultError) as refusal:  # both come before any sampling
+        warn(f"Sampling cannot go on, and the draws so far were kept. {refusal}")
     if findings:
-        detail = " ".join(map(str, findings))
-        warnings.warn(f"The fit has not converged. {detail}", ConvergenceWarning, stacklevel=3)
+        warn(f"The fit has not converged. {' '.join(map(str, findings))}", ConvergenceWarning)
     return idata
 
 
@@ -53,15 +56,18 @@ def _carried_on(
         # Such draws would take many good ones to outweigh, so they count as warm-up.
         later |= {"long_paths": True, "tune": MetropolisStep.default_tune_steps}
         fresh = fitter.sample(DRAWS, idata, later)
-        return None if fitter.was_interrupted else fresh
+        is_whole = (fresh["posterior"].sizes["chain"], fresh["posterior"].sizes["draw"]) == (
+            chains,
+            DRAWS,
+        )
+        return fresh if is_whole else None
     if not (draws < MAX_DRAWS and ess * MAX_DRAWS / draws > MIN_ESS):
         return None
     announce(f"Not converged after {draws} draws, so going on.")
     if "b" not in (options.get("var_names") or fitter.default_names(chains, 2 * draws)):
         idata = idata.copy()
         idata["posterior"] = posterior.drop_vars("b", errors="ignore")
-    longer = fitter.fit(draws, idata, later)
-    return None if longer is idata else longer
+    return fitter.fit(draws, idata, later)
 
 
 def _population(model: pm.Model, idata: xr.DataTree) -> xr.DataArray:

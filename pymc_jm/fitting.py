@@ -1,9 +1,8 @@
 """`pm.sample` with the defaults, resuming and checkpoints that `JointModel.fit` adds."""
 
 import os
-import warnings
-import zlib
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,33 +10,45 @@ import pymc as pm
 import xarray as xr
 from pymc.backends import NDArray
 from pymc.pytensorf import resolve_backend_compile_kwargs
+from pymc.sampling.parallel import _initialize_multiprocessing_context
 from pymc.step_methods import BlockedStep
 from pymc.util import get_random_generator
-from threadpoolctl import threadpool_limits
 
-from pymc_jm.errors import InterruptWarning, ResultError
+from pymc_jm.density.backends import refuse_other_backends, refuse_single_precision
+from pymc_jm.errors import InterruptWarning, ResultError, warn
 from pymc_jm.extension import Compiled, subject_variables
+from pymc_jm.interrupts import HeldInterrupts
 from pymc_jm.memory import refuse_beyond_memory
+from pymc_jm.recording import Recording, ReusableTrace
+from pymc_jm.resuming import going_on, refuse_to_resume
+from pymc_jm.runs import SURPLUS, cut, each_chain, joined, length, provenance, side_by_side, with_draws
 from pymc_jm.sampling.methods import MetropolisStep, steps
-from pymc_jm.traces import Callback, Checkpoint, ReusableTrace, stop_after_interrupt
+from pymc_jm.traces import Checkpoint, Writer
 
-RETUNE = 150
+CHAINS = 4
 MAX_STORED_EFFECTS = 40_000_000  # values; PyMC holds them twice, in 640 MB
-GROUPS = "posterior", "sample_stats"
+INTERPRETER = 250e6  # bytes that a worker needs for its imports, unless it is forked
+SEED_BITS = 63  # as many as a netCDF attribute holds
 
 
 class Fitter:
     def __init__(self, model: pm.Model, compiled: Compiled) -> None:
+        refuse_single_precision()
         self.model, self._cached = model, compiled
         self._subjects, self._effects = (len(model.coords[dim]) for dim in ("subject", "effect"))
+        self._drawn_seed = secrets.randbits(SEED_BITS)  # one for a run and its continuations
         self.was_interrupted = False
+
+    def settled(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Without None, which means the default, and with a seed that can be recorded."""
+        given = {name: x for name, x in options.items() if x is not None}
+        refuse_other_backends(_compile_kwargs(given), given.get("nuts_sampler"))
+        return given | {"random_seed": _as_integer(given.get("random_seed", self._drawn_seed))}
 
     def _default_steps(self, options: dict[str, Any], searches: bool) -> Sequence[BlockedStep]:
         tuning = {name: options.pop(name) for name in ("target_accept", "sweeps") if name in options}
         long_paths = options.pop("long_paths", False)
-        compile_kwargs = resolve_backend_compile_kwargs(
-            options.get("backend"), options.get("compile_kwargs")
-        )
+        compile_kwargs = _compile_kwargs(options)
         effects = subject_variables(self.model)
         chosen = self._cached(
             repr((tuning, compile_kwargs)),
@@ -73,47 +84,78 @@ class Fitter:
         each_process = values * (24 * parameters + 150 * self._effects + 400)
         stored = 16 * total_draws * (parameters + values * ("b" in options["var_names"]))
         refuse_beyond_memory(
-            min(options["cores"], options["chains"]) * each_process + stored,
+            _in_all_processes(each_process, options) + stored,
             f"Sampling {self._subjects:,} subjects",
             "Use fewer `cores` or `draws`, leave `b` out of `var_names`, or use fewer random effects.",
         )
 
     def fit(self, draws: int, resume: xr.DataTree | None, options: dict[str, Any]) -> xr.DataTree:
-        idata = self.sample(draws, resume, options)
-        return idata if resume is None else _extended(resume, idata)
+        return (
+            self.sample(draws, None, options) if resume is None else self._extend(draws, resume, options)
+        )
 
-    def sample(
-        self, draws: int, after: xr.DataTree | None, options: dict[str, Any], *callbacks: Callback
-    ) -> xr.DataTree:
-        options = dict(options) if after is None else self._resuming(after, options)
-        chains = options.setdefault("chains", 4)
+    def sample(self, draws: int, after: xr.DataTree | None, options: dict[str, Any]) -> xr.DataTree:
+        """New draws only: from scratch, or from where the chains of `after` ended."""
+        options = self.settled(options)
+        if after is not None:
+            refuse_to_resume(after, options)
+        with HeldInterrupts() as held:
+            recording = self._record(draws, [] if after is None else each_chain(after), options, held)
+            idata = recording.result()
+        self._warn_if_interrupted(idata, recording, held)
+        return idata
+
+    def _extend(self, draws: int, earlier: xr.DataTree, options: dict[str, Any]) -> xr.DataTree:
+        """New draws after the old. Groups computed from the old draws are dropped."""
+        options = self.settled(options)
+        refuse_to_resume(earlier, options)
+        chains = each_chain(earlier)
+        goal = min(map(length, chains)) + draws
+        behind = [k for k, chain in enumerate(chains) if length(chain) < goal]
+        with HeldInterrupts() as held:
+            recording = self._record(draws, [chains[k] for k in behind], options, held)
+            for place, new in recording.chains().items():
+                k = behind[place]
+                chains[k] = cut(joined([chains[k], new], "draw"), draw=slice(goal))
+            idata = with_draws(recording.idata, side_by_side(chains))
+            idata["posterior"].attrs["random_seed"] = options["random_seed"]
+        self._warn_if_interrupted(idata, recording, held)
+        return idata
+
+    def _warn_if_interrupted(
+        self, idata: xr.DataTree, recording: Recording, held: HeldInterrupts
+    ) -> None:
+        if recording.is_whole and not held.arrived:
+            return
+        self.was_interrupted = True
+        kept = f"{idata['posterior'].sizes['chain']} chain(s) of {length(idata)} draws were kept."
+        if SURPLUS in idata:
+            kept += f" Some got further, and `resume=` takes up their draws from the group {SURPLUS!r}."
+        warn(f"Sampling was interrupted, and {kept}", InterruptWarning)
+
+    def _record(
+        self, draws: int, after: Sequence[xr.DataTree], options: dict[str, Any], held: HeldInterrupts
+    ) -> Recording:
+        """Run new chains, or go on from those in `after`."""
+        own = going_on(self.model, after, options) if after else options
+        attrs = _attributes(own, options["random_seed"])
+        recording = Recording(draws, self._for_pymc(draws, own, bool(after)), attrs, held)
+        recording.sample(self.model)
+        return recording
+
+    def _for_pymc(self, draws: int, options: dict[str, Any], goes_on: bool) -> dict[str, Any]:
+        options = dict(options)
+        chains = options.setdefault("chains", CHAINS)
         options.setdefault("cores", min(chains, os.cpu_count() or 1))
         options.setdefault("var_names", self.default_names(chains, draws, options.get("tune")))
         self._refuse_too_large(_with_warm_up(chains, draws, options.get("tune")), options)
-        has_long_paths = options.get("long_paths")
         if "step" not in options and "nuts_sampler" not in options:
             # Without its effects, a chain cannot go on from where it was, only from near there.
-            options["step"] = self._default_steps(
-                options, after is None or "b" not in after["posterior"]
-            )
+            searches = not goes_on or "b" not in options["var_names"]
+            options["step"] = self._default_steps(options, searches)
         if "step" in options and "trace" not in options:
             options["trace"] = self._trace(options["var_names"])
-            callbacks += (stop_after_interrupt(),) * (options["cores"] == 1)
-        if callbacks := callbacks + tuple(filter(None, [options.get("callback")])):
-            options["callback"] = lambda **draw: [callback(**draw) for callback in callbacks]
-        # Matrices here are small, and BLAS threads would only compete with the other chains.
-        with threadpool_limits(1):
-            idata = pm.sample(draws, model=self.model, compute_convergence_checks=False, **options)
-        if has_long_paths:  # so that a resumed run has them too
-            idata["posterior"].attrs["long_paths"] = 1
-        sizes = idata["posterior"].sizes
-        if (sizes["chain"], sizes["draw"]) != (chains, draws):
-            self.was_interrupted = True
-            kept = f"{sizes['chain']} chain(s) of {sizes['draw']} draws"
-            warnings.warn(
-                f"Sampling was interrupted, and {kept} were kept.", InterruptWarning, stacklevel=4
-            )
-        return idata
+        return options
 
     def fit_with_checkpoints(
         self,
@@ -122,95 +164,87 @@ class Fitter:
         check: Callable[[xr.DataTree], None],
         options: dict[str, Any],
     ) -> xr.DataTree:
-        """Bring each chain in the folder to `draws`: first those that have some, then the rest."""
+        """Bring each chain in the folder to `draws`. A folder that has enough is only read."""
+        options = {"chains": CHAINS} | self.settled(options)
         if "nuts_sampler" in options or "trace" in options or isinstance(options.get("initvals"), list):
             raise ResultError("`checkpoint` takes no `nuts_sampler`, `trace` or list of `initvals`.")
-        everyone = range(chains := options.get("chains", 4))
-        names = options.get("var_names") or self.default_names(chains, draws, options.get("tune"))
+        everyone = range(options["chains"])
 
         def saved() -> dict[int, xr.DataTree]:
             stretches = {k: found for k in everyone if (found := checkpoint.stretches(k))}
             for found in stretches.values():
                 for stretch in found:
                     check(stretch)
-            return {k: _joined(found, "draw") for k, found in stretches.items()}
+            return {k: joined(found, "draw") for k, found in stretches.items()}
 
-        earlier = saved()
-        lengths = [earlier[k]["posterior"].sizes["draw"] if k in earlier else 0 for k in everyone]
-        names = next((list(run["posterior"].data_vars) for run in earlier.values()), names)
-        seed = get_random_generator(options.get("random_seed")).integers(2**32)
-        for group in (
-            [k for k in earlier if lengths[k] < draws],
-            [k for k in everyone if k not in earlier],
-        ):
-            if not group:
-                continue
-            own, after = options | {"chains": len(group), "var_names": names}, None
-            if earlier:  # these chains must not repeat the noise of any others
-                own["random_seed"] = np.random.default_rng([seed, *group, *lengths])
-            if group[0] in earlier:
-                after = _joined([earlier[k].isel(draw=[-1]) for k in group], "chain")
-                own = {name: x for name, x in own.items() if name not in ("initvals", "var_names")}
-            counts = [lengths[k] for k in group]
-            self.sample(draws - min(counts), after, own, checkpoint.writer(group, counts))
-            if self.was_interrupted:
-                raise KeyboardInterrupt(
-                    f"Call `fit` again to go on from the draws in {checkpoint.folder}."
-                )
-        return _joined([run.isel(draw=slice(draws)) for run in saved().values()], "chain")
+        try:
+            if any(sum(map(length, checkpoint.stretches(k))) < draws for k in everyone):
+                with checkpoint.locked():
+                    self._fill(checkpoint, draws, saved(), options)
+            runs = list(saved().values())
+            return with_draws(runs[-1], joined([cut(run, draw=slice(draws)) for run in runs], "chain"))
+        except KeyboardInterrupt:
+            self.was_interrupted = True
+            raise KeyboardInterrupt(
+                f"Call `fit` again to go on from the draws in {checkpoint.folder}."
+            ) from None
 
-    def _resuming(self, idata: xr.DataTree, options: dict[str, Any]) -> dict[str, Any]:
-        posterior = idata["posterior"].to_dataset()
-        chains = posterior.sizes["chain"]
-        if options.get("chains", chains) != chains or {"initvals", "var_names"} & options.keys():
-            raise ResultError(
-                "`resume` takes `chains`, `initvals` and `var_names` from the earlier run."
-            )
-        if missing := [
-            rv.name for rv in self.model.free_RVs if rv.name not in posterior and rv.name != "b"
-        ]:
-            raise ResultError(f"The result lacks {missing}, so its chains cannot be continued.")
-        if "subject" in posterior.dims and posterior["subject"].to_numpy().tolist() != list(
-            self.model.coords["subject"]
-        ):
-            raise ResultError("The result's subjects have other ids than this model's.")
-        last = posterior.isel(draw=-1)
-        free = [rv.name for rv in self.model.free_RVs if rv.name in last]
-        # The earlier run may have had this same seed, and must not be repeated.
-        seed = get_random_generator(options.get("random_seed")).integers(2**32)
-        place = zlib.crc32(b"".join(last[name].to_numpy().tobytes() for name in free))
-        has_own_sampler = options.keys() & {"step", "nuts_sampler"}
-        has_long_paths = "long_paths" in posterior.attrs and not has_own_sampler
-        return (
-            {"tune": RETUNE}
-            | ({"long_paths": True} if has_long_paths else {})
-            | options
-            | {
-                "chains": chains,
-                "var_names": list(posterior),
-                "initvals": [{name: last[name].to_numpy()[c] for name in free} for c in range(chains)],
-                "random_seed": np.random.default_rng([seed, posterior.sizes["draw"], place]),
-            }
-        )
+    def _fill(
+        self,
+        checkpoint: Checkpoint,
+        draws: int,
+        saved: Mapping[int, xr.DataTree],
+        options: dict[str, Any],
+    ) -> None:
+        """First the chains that have some draws, then the rest."""
+        chains, seed = options["chains"], options["random_seed"]
+        names = options.get("var_names") or self.default_names(chains, draws, options.get("tune"))
+        names = next((list(run["posterior"].data_vars) for run in saved.values()), names)
+
+        def add(group: list[int], count: int, own: dict[str, Any]) -> None:
+            attrs = _attributes(own, seed)
+            writer = Writer(checkpoint, group, attrs)
+            with HeldInterrupts() as held:
+                recording = Recording(count, self._for_pymc(count, own, group[0] in saved), attrs, held)
+                recording.sample(self.model, writer)
+                writer.finish()
+            if held.arrived or not recording.is_whole:
+                raise KeyboardInterrupt
+
+        if begun := [k for k, run in saved.items() if length(run) < draws]:
+            after = [saved[k] for k in begun]
+            add(begun, draws - min(map(length, after)), going_on(self.model, after, options))
+        if new := [k for k in range(chains) if k not in saved]:
+            own = options | {"chains": len(new), "var_names": names}
+            if saved:  # these chains must not repeat the noise of any others
+                own["random_seed"] = np.random.default_rng([seed, *new, *map(length, saved.values())])
+            add(new, draws, own)
+
+
+def _as_integer(seed: Any) -> int:
+    """A generator or a sequence cannot be an attribute, so it only chooses the seed."""
+    if isinstance(seed, int | np.integer) and 0 <= seed < 2**SEED_BITS:
+        return int(seed)
+    return int(get_random_generator(seed).integers(2**SEED_BITS))
+
+
+def _attributes(options: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Long paths are noted so that a resumed run has them too."""
+    return provenance(seed) | ({"long_paths": 1} if options.get("long_paths") else {})
+
+
+def _compile_kwargs(options: dict[str, Any]) -> dict[str, Any]:
+    return resolve_backend_compile_kwargs(options.get("backend"), options.get("compile_kwargs"))
 
 
 def _with_warm_up(chains: int, draws: int, tune: int | None) -> int:
     return chains * (draws + (tune or MetropolisStep.default_tune_steps))
 
 
-def _joined(runs: Sequence[xr.DataTree], dim: str) -> xr.DataTree:
-    """Runs one after another along "chain" or "draw", numbered afresh. Other groups are the last's."""
-    joined = runs[-1].copy()
-    for group in (group for group in GROUPS if all(group in run for run in runs)):
-        parts = [run[group].to_dataset().drop_vars(["chain", "draw"]) for run in runs]
-        whole = xr.concat(parts, dim, data_vars="all", join="exact")
-        joined[group] = whole.assign_coords({d: np.arange(whole.sizes[d]) for d in ("chain", "draw")})
-    return joined
-
-
-def _extended(earlier: xr.DataTree, later: xr.DataTree) -> xr.DataTree:
-    """The later draws appended to the earlier. Groups computed from the earlier draws are dropped."""
-    if later["posterior"].sizes["chain"] < earlier["posterior"].sizes["chain"]:
-        warnings.warn("Not every chain was extended, so the result is the earlier one.", stacklevel=4)
-        return earlier
-    return _joined([earlier, later], "draw")
+def _in_all_processes(size: float, options: dict[str, Any]) -> float:
+    """The parent keeps its own copy of the steps while the workers run."""
+    workers = min(options["cores"], options["chains"])
+    if workers == 1:
+        return size
+    is_forked = _initialize_multiprocessing_context(options.get("mp_ctx")).get_start_method() == "fork"
+    return size + workers * (size if is_forked else size + INTERPRETER)

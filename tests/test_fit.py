@@ -165,7 +165,6 @@ def interrupt_second_chain(trace, draw):
         raise KeyboardInterrupt
 
 
-@pytest.mark.filterwarnings("ignore::pymc_jm.errors.InterruptWarning")
 def test_interrupted_checkpoint_run_says_how_to_go_on(model, tmp_path):
     options = {"chains": 2, "cores": 1, "checkpoint": tmp_path, "checkpoint_seconds": 0} | QUICK
     with pytest.raises(KeyboardInterrupt, match="Call `fit` again"):

@@ -1,6 +1,7 @@
 """Checking a fit's chains, and sampling on while that can bring them to convergence."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import pymc as pm
@@ -15,6 +16,23 @@ from pymc_jm.sampling.methods import MetropolisStep
 DRAWS, MAX_DRAWS = 1000, 8000
 CRAWLING = 20  # draws for each effective one, past which long paths are cheaper than more draws
 CURABLE = "chains disagree", "few effective draws"
+
+
+def accurate(
+    fitter: Fitter, sample: Callable[[], xr.DataTree], refine: Callable[[xr.DataTree], bool]
+) -> xr.DataTree:
+    """A sample, drawn again for as long as `refine` finds that its hazard integral was too coarse."""
+    idata = sample()
+    try:
+        while not fitter.was_interrupted and refine(idata):
+            idata = sample()
+    except KeyboardInterrupt:
+        fitter.was_interrupted = True
+        message = (
+            "The fit was interrupted. Its draws were kept, but their hazard integral may be coarse."
+        )
+        warn(message, InterruptWarning)
+    return idata
 
 
 def checked(fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], may_go_on: bool) -> xr.DataTree:

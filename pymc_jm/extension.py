@@ -5,6 +5,7 @@ from typing import Any
 
 import pymc as pm
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from pymc_jm.errors import ModelError, ResultError
@@ -44,8 +45,8 @@ def copy_additions(source: pm.Model, own: Collection[str], target: pm.Model) -> 
     for name, variable in source.named_vars.items():
         if name in own:
             continue
-        read = parameters_of(source, [variable])
-        if unlike := [v.name for v in read if v not in twins or twins[v].type != v.type]:
+        read = {v for v in ancestors([variable], blockers=twins) if v in source.named_vars.values()}
+        if unlike := [v.name for v in read - {variable} if v not in twins or twins[v].type != v.type]:
             raise ResultError(
                 f"You added {name!r}, which reads {unlike}. The result's have other shapes."
             )

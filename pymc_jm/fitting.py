@@ -178,7 +178,7 @@ class Fitter:
             return {k: joined(found, "draw") for k, found in stretches.items()}
 
         try:
-            if any(sum(map(length, checkpoint.stretches(k))) < draws for k in everyone):
+            if not checkpoint.has(options["chains"], draws):
                 with checkpoint.locked():
                     self._fill(checkpoint, draws, saved(), options)
             runs = list(saved().values())

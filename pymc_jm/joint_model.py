@@ -1,26 +1,24 @@
 """The front of the package: a joint model from data frames and formulas."""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_jm.converging import DRAWS, checked
+from pymc_jm.converging import DRAWS, accurate, checked
 from pymc_jm.cross_validation import cross_validate
 from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ModelError, ResultError
 from pymc_jm.extension import Compiled, copy_additions, refuse_extended, subject_variables
-from pymc_jm.fitting import Fitter
+from pymc_jm.fitting import CHAINS, Fitter
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
 from pymc_jm.model import description
@@ -145,8 +143,10 @@ class JointModel(Predictions):
 
     def _refine_for(self, idata: xr.DataTree) -> bool:
         """Make the hazard integral accurate at the result's draws. Says whether it had to be finer."""
-        draws = as_values(thinned(self._spec, idata["posterior"].to_dataset(), CHECKED_DRAWS))
-        return self._refine_at(draws)
+        posterior = idata["posterior"].to_dataset()
+        if not set(self._spec.parameter_names) <= set(posterior):  # `var_names` left some out
+            return False
+        return self._refine_at(as_values(thinned(self._spec, posterior, CHECKED_DRAWS)))
 
     def _refine_at(self, draws: Sequence[Mapping[str, np.ndarray]]) -> bool:
         key = b"".join(np.asarray(draw[name]).tobytes() for draw in draws for name in sorted(draw))
@@ -189,45 +189,39 @@ class JointModel(Predictions):
         """
         if resume is not None and checkpoint is not None:
             raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
-        earlier = resume if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds).example()
+        count = DRAWS if draws is None else draws
+        folder = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds)
+        earlier = folder.example() if folder else resume
         model = self if earlier is None else self._model_of(earlier)
-        if model is not self and "step" in options:
+        if model is not self and options.get("step"):
             raise ResultError("The earlier draws are from other defaults than your `step` was built on.")
-        model._rule.use(1)
-        if resume is not None:
-            model._refine_for(resume)
+        if earlier is not None and not (folder and folder.has(options.get("chains") or CHAINS, count)):
+            description.refuse_to_continue(description.stored_description(earlier))
+
         fitter = Fitter(model.pymc, model._compiled)
-
-        def sample() -> xr.DataTree:
-            count, refinement = DRAWS if draws is None else draws, model._spec.refinement
-            if checkpoint is None:
-                return fitter.fit(count, resume, options)
-            folder = Path(checkpoint, f"refined-{refinement}") if refinement > 1 else checkpoint
-            check = partial(check_result, model._description)
-            return fitter.fit_with_checkpoints(
-                count, Checkpoint(folder, checkpoint_seconds), check, options
+        if resume is None:
+            model._rule.use(1)
+            idata = accurate(
+                fitter, partial(model._sample, fitter, count, folder, options), model._refine_for
             )
-
-        idata = sample()
-        while resume is None and not fitter.was_interrupted and model._needs_finer_rule(idata):
-            idata = sample()
-        if compute_convergence_checks:
-            may_go_on = draws is None and resume is None and checkpoint is None
-            idata = checked(fitter, idata, options, may_go_on)
+        else:
+            model._refine_for(resume)
+            idata = fitter.fit(count, resume, options)
+        if compute_convergence_checks or compute_convergence_checks is None:
+            idata = checked(fitter, idata, options, draws is None and resume is None and folder is None)
         idata["posterior"].attrs[KEY] = model._description
         return idata
 
-    def _needs_finer_rule(self, idata: xr.DataTree) -> bool:
-        used = self._spec.refinement
-        if not set(self._spec.parameter_names) <= set(idata["posterior"]):
-            return False
-        if self._refine_for(idata):
-            logging.getLogger("pymc").info(
-                "The hazard integral needs more nodes, so sampling starts again."
-            )
-            return True
-        self._rule.use(used)
-        return False
+    def _sample(
+        self, fitter: Fitter, draws: int, folder: Checkpoint | None, options: dict[str, Any]
+    ) -> xr.DataTree:
+        if folder is None:
+            return fitter.fit(draws, None, options)
+        if (refinement := self._spec.refinement) > 1:  # these draws must not join the coarser ones
+            folder = folder.within(f"refined-{refinement}")
+        return fitter.fit_with_checkpoints(
+            draws, folder, partial(check_result, self._description), options
+        )
 
     def marginal_likelihood(
         self, *, likelihood: Sequence[str] = (), priors: Sequence[str] = ()

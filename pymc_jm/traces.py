@@ -73,6 +73,20 @@ class Checkpoint:
     def stretches(self, chain: int) -> list[xr.DataTree]:
         return [found for _, found in self._usable(chain)]
 
+    def has(self, chains: int, draws: int) -> bool:
+        return all(sum(map(length, self.stretches(chain))) >= draws for chain in range(chains))
+
+    def example(self) -> xr.DataTree | None:
+        """Any one stretch, which tells what model the folder is of."""
+        chains = {path.name.split("-")[1] for path in self.folder.glob("chain-*-from-*.nc")}
+        found = (
+            own for chain in sorted(filter(str.isdigit, chains)) for _, own in self._usable(int(chain))
+        )
+        return next(found, None)
+
+    def within(self, name: str) -> "Checkpoint":
+        return Checkpoint(self.folder / name, self.seconds)
+
     def next_position(self, chain: int) -> int:
         """Past every file, usable or not."""
         ends = [end for end, _ in self._usable(chain)]

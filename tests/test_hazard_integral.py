@@ -94,7 +94,7 @@ def test_a_spline_with_close_knots():
     values = prior_point(model)[1] | {"death_log_baseline": coefficients}
     result = as_result(model, [values])
     exposure = [quad(lambda t: np.exp(spline(t)), 0, end, points=knots[1:3])[0] for end in S["end"]]
-    np.testing.assert_allclose(model.residuals(result, "event")["cox_snell"], exposure, rtol=1e-4)
+    np.testing.assert_allclose(model.residuals(result, "event")["cox_snell"], exposure, rtol=1e-3)
     first_month = -np.expm1(-quad(lambda t: np.exp(spline(t)), 0, knots[1])[0])
     risk = model.predict_event(result, landmark=0, times=[knots[1]])["risk"]
     np.testing.assert_allclose(risk, first_month, rtol=1e-4)

@@ -147,5 +147,15 @@ def refuse_another_model(found: list[str]) -> None:
         )
 
 
+def refuse_to_continue(theirs: dict[str, Any]) -> None:
+    for name in theirs["events"]:
+        has_scale = "association covariance" in theirs["choices"]["submodels"][name]
+        if f"{name}_shrinkage" in theirs["priors"] and not has_scale:
+            raise ResultError(
+                f"Format 1 did not store the scale of the shrinkage prior of {name!r}, so these chains "
+                "cannot go on under it. Their draws serve every other task. For more, fit afresh."
+            )
+
+
 def check_result(description: str, idata: xr.DataTree) -> None:
     refuse_another_model(differences(description, stored_description(idata)))

@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_jm.density.backends import refuse_single_precision
 from pymc_jm.model.correlations import CholeskyFactor, TriangularFactor
 from pymc_jm.model.entry import entry_terms
 from pymc_jm.model.events import EventModel
@@ -23,6 +24,7 @@ ENTRY = "survival_to_entry"
 
 
 def build_model(spec: Specification, priors: Priors, rule: HazardRule) -> pm.Model:
+    refuse_single_precision()
     labels, (rows, columns) = spec.effect_labels, spec.correlated_pairs
     coords = {"subject": spec.ids.tolist(), "effect": labels, "other_effect": labels}
     if len(rows):

@@ -3,7 +3,7 @@
 import operator
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,8 @@ def _subset(arguments: dict[str, Any], subject: str, ids: Any) -> dict[str, Any]
     def rows(table: Any) -> Any:
         if table is None:
             return None
+        if isinstance(table, Mapping):
+            return {name: rows(own) for name, own in table.items()}
         frame = as_frame(table, "table", subject)
         return frame[subject_ids(frame, "table", subject).isin(ids)]
 

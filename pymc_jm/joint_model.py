@@ -27,6 +27,7 @@ from pymc_jm.model.graph import build_model, likelihood_of, marker_factors
 from pymc_jm.model.options import Event, Marker, check_choice
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.rule import HazardRule
+from pymc_jm.model.slips import warn_of_slips
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.words import in_words
 from pymc_jm.prediction.assessment import Assessment
@@ -42,7 +43,7 @@ from pymc_jm.traces import Checkpoint
 class JointModel(Predictions):
     """Markers and event times, linked by shared random effects.
 
-    Formulas are evaluated as Python code, so use only ones that you trust.
+    Expressions in formulas mean what they do in R, and no text is run as code.
 
     Parameters
     ----------
@@ -53,7 +54,8 @@ class JointModel(Predictions):
         `Event`. Several are competing risks, unless they are recurrent or transitions.
     visits, subjects
         pandas or Polars frames, with a row per visit and a row per subject. Leave `subjects` out if
-        `visits` is one long table in which the subjects' columns repeat.
+        `visits` is one long table in which the subjects' columns repeat. `visits` may also be a dict
+        with a table for each marker.
     time
         The column of visit times.
     subject
@@ -100,6 +102,7 @@ class JointModel(Predictions):
             "effects_at": effects_at,
         }
         self._build(arguments | {"priors": priors}, chosen={})
+        warn_of_slips(self._spec)
         # Copied for rebuilding, whatever later happens to the user's tables.
         inputs = {
             "markers": dict(markers),
@@ -116,11 +119,15 @@ class JointModel(Predictions):
         self._priors = Priors({} if priors is None else priors, chosen.get("effects", {}))
         self._rule = HazardRule(self._spec)
         self.pymc = build_model(self._spec, self._priors, self._rule)
-        self._description = description.describe(self._spec, self._priors)
-        description.stamp(self.pymc, self._description)
+        self._as_built = description.describe(self._spec, self._priors)
+        description.stamp(self.pymc, self._as_built)
         self._compiled = Compiled(self.pymc)
         self._own_variables = self.pymc.basic_RVs + self.pymc.potentials
         self._own_names = set(self.pymc.named_vars)
+
+    @property
+    def _description(self) -> str:
+        return description.with_additions(self._as_built, self.pymc, self._own_names)
 
     def _model_of(self, idata: xr.DataTree) -> Self:
         """This model or, if the result's defaults chose otherwise, its twin with those choices."""
@@ -198,18 +205,18 @@ class JointModel(Predictions):
         if earlier is not None and not (folder and folder.has(options.get("chains") or CHAINS, count)):
             description.refuse_to_continue(description.stored_description(earlier))
 
-        fitter = Fitter(model.pymc, model._compiled)
-        if resume is None:
-            model._rule.use(1)
-            idata = accurate(
-                fitter, partial(model._sample, fitter, count, folder, options), model._refine_for
-            )
-        else:
-            model._refine_for(resume)
-            idata = fitter.fit(count, resume, options)
-        if compute_convergence_checks or compute_convergence_checks is None:
-            idata = checked(fitter, idata, options, draws is None and resume is None and folder is None)
-        idata["posterior"].attrs[KEY] = model._description
+        fitter, stamp = Fitter(model.pymc, model._compiled), model._description
+        with description.stamped(model.pymc, stamp):
+            if resume is None:
+                model._rule.use(1)
+                sample = partial(model._sample, fitter, count, folder, options)
+                idata = accurate(fitter, sample, model._refine_for)
+            else:
+                model._refine_for(resume)
+                idata = fitter.fit(count, resume, options)
+            if compute_convergence_checks or compute_convergence_checks is None:
+                idata = checked(fitter, idata, options, draws is None and earlier is None and not folder)
+        idata["posterior"].attrs[KEY] = stamp
         return idata
 
     def _sample(

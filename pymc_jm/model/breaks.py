@@ -4,21 +4,21 @@ They are found from the terms' values, as the ends of the longest stretches that
 That serves any function, and also cuts short the stretches where a smooth one is steep.
 """
 
-import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic.utils.code import sanitize_variable_names
 from numpy.polynomial import chebyshev
 
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.cohort import NO_KEYS, Cohort, keys, rows_of
 from pymc_jm.model.design import Design
+from pymc_jm.model.expressions import columns_of
+from pymc_jm.model.functions import AS_FACTOR
+from pymc_jm.model.grammar import Call, Name, Tree, is_call, label, walk
 from pymc_jm.model.quadrature import cut
-from pymc_jm.model.syntax import column_names
 
 type Array = np.ndarray
 type Rows = Callable[[], tuple[Array, pd.DataFrame]]
@@ -64,13 +64,12 @@ class TimeTerms:
     def __init__(self, designs: Sequence[Design], time: str, span: float) -> None:
         self._time, self._span = time, span
         factors = {
-            factor.expr: design
+            factor: design
             for design in designs
-            for term in design.spec.terms
-            for factor in term.factors
-            if factor.eval_method.value == "python" and time in column_names(factor.expr)
+            for factor in design.factors.values()
+            if isinstance(factor, Call) and time in columns_of(factor)
         }
-        self._shared = {f: design for f, design in factors.items() if column_names(f) == [time]}
+        self._shared = {f: design for f, design in factors.items() if columns_of(f) == [time]}
         self._personal = {f: design for f, design in factors.items() if f not in self._shared}
         self._common: dict[float, Array] = {}
 
@@ -98,7 +97,7 @@ class TimeTerms:
             return breaks
         subject, frame = rows()
         for factor, design in self._personal.items():
-            others = [column for column in column_names(factor) if column != self._time]
+            others = [column for column in columns_of(factor) if column != self._time]
             pattern = frame.groupby(others, observed=True).ngroup().to_numpy()
             examples = frame[others].iloc[np.unique(pattern, return_index=True)[1]]
             owner, times = self._find(factor, design, examples, reach)
@@ -107,11 +106,11 @@ class TimeTerms:
         return breaks
 
     def _find(
-        self, factor: str, design: Design, rows: pd.DataFrame, reach: float
+        self, factor: Tree, design: Design, rows: pd.DataFrame, reach: float
     ) -> tuple[Array, Array]:
         """The rows and times of a factor's breaks, in order."""
 
-        def values(expression: str, row: Array, times: Array) -> Array:
+        def values(expression: Tree, row: Array, times: Array) -> Array:
             frame = rows.iloc[np.repeat(row, times[0].size)].reset_index(drop=True)
             columns = design.part(expression, frame.assign(**{self._time: times.ravel()}))
             return np.nan_to_num(columns, posinf=0, neginf=0).reshape(*times.shape, -1)
@@ -119,23 +118,22 @@ class TimeTerms:
         row, start, stop = np.arange(len(rows)), np.zeros(len(rows)), np.full(len(rows), reach)
         # Probes can miss a brief window, but not the comparisons from which it is made.
         for expression in _parts(factor, self._time):
-            found = _ends_of_smooth(partial(values, expression), row, start, stop, reach, factor)
+            found = _ends_of_smooth(partial(values, expression), row, start, stop, reach, label(factor))
             source, start, stop = cut(row, start, stop, found, [])
             row = row[source]
         return row[start > 0], start[start > 0]
 
 
-def _parts(factor: str, time: str) -> Iterator[str]:
-    """The comparisons and calls of time within an expression, innermost first, and then itself."""
-    aliases: dict[str, str] = {}
-    tree = ast.parse(sanitize_variable_names(factor, {}, aliases), mode="eval").body
-    nodes = list(ast.walk(tree))
-    for node in nodes:
-        if isinstance(node, ast.Name) and node.id in aliases:
-            node.id = f"`{aliases[node.id]}`"
-    for node in reversed(nodes):
-        if node is tree or isinstance(node, ast.Compare | ast.Call):
-            yield from (text for text in [ast.unparse(node)] if time in column_names(text))
+def _parts(factor: Tree, time: str) -> list[Tree]:
+    """The calls of time within an expression, innermost first. Plain arithmetic makes no break."""
+    calls = [node for node in walk(factor) if isinstance(node, Call) and time in columns_of(node)]
+    for call in calls:
+        if is_call(call, *AS_FACTOR) and call.arguments[:1] == (Name(time),):
+            raise FormulaError(
+                f"`{label(call)}` has a value only at the visits, but the hazard always needs one. "
+                f"Use a curve, as in `ns({time}, df=3)`, or steps, as in `cut({time}, c(-Inf, 4, Inf))`."
+            )
+    return [call for call in calls[::-1] if call is factor or not is_call(call, "+", "-", "*")]
 
 
 def _ends_of_smooth(

@@ -25,6 +25,7 @@ class Course:
         self.is_multistate = any(event.transition is not None for event in events.values())
         self.recurrent = [name for name, event in events.items() if event.recurrent is not None]
         self.is_interval_censored = any(formula.earliest for formula in formulas.values())
+        self.predictors = {name: formula.predictors for name, formula in formulas.items()}
         for name, event in events.items():
             self._check(name, event, formulas[name])
         pairs = {name: e.transition or ("", "" if e.recurrent else name) for name, e in events.items()}

@@ -6,15 +6,18 @@ result's own win, so that it keeps its meaning when a default changes.
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pymc as pm
 import xarray as xr
 
 from pymc_jm.errors import ResultError
+from pymc_jm.model import fingerprints
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.families import stable_mean
+from pymc_jm.model.families import families, stable_mean
+from pymc_jm.model.grammar import label, parse
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.migration import from_format_1
 from pymc_jm.model.predictors import LinearPredictor
@@ -24,11 +27,10 @@ from pymc_jm.model.specification import Specification
 FORMAT = 2
 KEY = "pymc_jm_model"
 FOLLOWS_CHOICES = "choices", "priors", "prior constants"
-MAY_BE_PARTIAL = "choices", "recorded"  # an earlier format stored fewer of these
 
 
 def _tight(formula: str) -> str:
-    return "".join(formula.split())
+    return "".join(formula.replace("`", "").split())
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -48,7 +50,10 @@ def _describe_marker(marker: MarkerModel) -> dict[str, Any]:
         "response": {"levels": marker.response_levels, "transforms": marker.response_state},
         **_describe_predictor(marker.mean),
         **_given(sigma=marker.log_sigma and _describe_predictor(marker.log_sigma)),
-        **{option: _tight(expression) for option, expression in marker.formula.by_row.items()},
+        **{
+            option: _tight(label(parse(expression)))
+            for option, expression in marker.formula.by_row.items()
+        },
         "data": {"rows": len(marker.y), "mean": stable_mean(marker.y), "sd": marker.y.std()},
     }
 
@@ -85,9 +90,24 @@ def describe(spec: Specification, priors: Priors) -> str:
         "priors": priors.text,
         "prior constants": priors.numbers,
         "choices": spec.choices | {"effects": priors.choices},
-        "recorded": {"options": {name: _options_given(event) for name, event in spec.events.items()}},
+        "recorded": {
+            "options": {name: _options_given(event) for name, event in spec.events.items()},
+            "data": fingerprints.of_data(spec),
+            "family": {
+                name: fingerprints.of_family(marker)
+                for name, marker in spec.markers.items()
+                if marker.family not in families().values()
+            },
+        },
     }
     return json.dumps(description, default=lambda array: array.tolist(), ensure_ascii=False)
+
+
+def with_additions(description: str, model: pm.Model, own: Collection[str]) -> str:
+    """The description, and what the user has added to the model beyond its `own` names."""
+    whole = json.loads(description)
+    whole["recorded"]["additions"] = fingerprints.of_additions(model, own)
+    return json.dumps(whole, ensure_ascii=False)
 
 
 def stamp(model: pm.Model, description: str) -> None:
@@ -96,9 +116,22 @@ def stamp(model: pm.Model, description: str) -> None:
     pm.Data(f"{KEY}_format", [FORMAT], dims=KEY, model=model)
 
 
+@contextmanager
+def stamped(model: pm.Model, description: str) -> Iterator[None]:
+    """For one run only, since `pm.sample` on its own cannot tell what has been added since."""
+    before = model.coords[KEY]
+    model.set_dim(KEY, 1, [description])
+    try:
+        yield
+    finally:
+        model.set_dim(KEY, 1, before)
+
+
 def _differences(ours: Any, theirs: Any, path: str) -> Iterator[str]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key in theirs if path.startswith(MAY_BE_PARTIAL) else ours | theirs:
+        # An earlier format stored fewer choices and records.
+        is_partial = path == "recorded" or path.startswith("choices")
+        for key in theirs if is_partial else ours | theirs:
             yield from _differences(ours.get(key), theirs.get(key), f"{path} > {key}" if path else key)
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         # Sums over rows round differently in another order, by an amount that the largest sets.
@@ -143,7 +176,7 @@ def refuse_another_model(found: list[str]) -> None:
     if found:
         raise ResultError(
             f"The result comes from a different model; it differs in: {'; '.join(found[:6])}. Rebuild "
-            "the model with the formulas, options and data of that fit, or fit this one."
+            "the model with the formulas, options, data and additions of that fit, or fit this one."
         )
 
 

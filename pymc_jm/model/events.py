@@ -16,6 +16,7 @@ from pymc_jm.model.clusters import ClusterEffects, Clusters
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.columns import ONE, Column, factorise, stacked
 from pymc_jm.model.design import Design, refuse_collinear, splines_of
+from pymc_jm.model.expressions import column_names
 from pymc_jm.model.families import stable_mean
 from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.hazard_terms import Associations, Atom
@@ -23,7 +24,7 @@ from pymc_jm.model.options import Event, check_choice, check_kind, check_nodes
 from pymc_jm.model.panels import Panels
 from pymc_jm.model.predictors import LinearPredictor
 from pymc_jm.model.quadrature import cut
-from pymc_jm.model.syntax import EventFormula, column_names
+from pymc_jm.model.syntax import EventFormula
 from pymc_jm.model.tables import as_labels
 
 MAX_STRATA = 100
@@ -131,6 +132,12 @@ class EventModel:
     @property
     def cohort_columns(self) -> list[str]:
         return [column for column in self.formula.predictors if column not in self.spells.rows.frame]
+
+    @property
+    def status_columns(self) -> list[str]:
+        """Those of the status that are not times, as `years` is in `dead & years < 10`."""
+        times = column_names(self.formula.start, self.formula.stop)
+        return [column for column in column_names(self.formula.status) if column not in times]
 
     @property
     def is_weibull(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.design import evaluate_by_row
+from pymc_jm.model.expressions import evaluate
 from pymc_jm.model.syntax import EventFormula
 from pymc_jm.model.tables import Table
 
@@ -103,16 +103,11 @@ def joined(parts: Sequence[Spells]) -> Spells:
     return whole[np.lexsort((whole.stop, whole.start, whole.subject))]
 
 
-def without_covariates(subjects: Table, start: np.ndarray, stop: np.ndarray) -> Spells:
-    """One event-free interval for each subject."""
-    return Spells(subjects.with_frame(subjects.frame[[]]), start, stop, np.zeros(len(stop), dtype=bool))
-
-
 def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
     rows.require(column for column in formula.outcome if column not in formula.may_be_missing)
 
     def times(expression: str, may_be_missing: bool = False) -> np.ndarray:
-        values = evaluate_by_row(expression, rows.frame)
+        values = evaluate(expression, rows.frame)
         is_missing = values.isna().to_numpy() & may_be_missing
         numbers = rows.numbers(values.fillna(0) if is_missing.any() else values, expression)
         rows.refuse(numbers < 0, f"`{expression}` is negative", "Count time from each subject's origin.")
@@ -145,7 +140,7 @@ def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
 
 
 def read_status(name: str, status: str, rows: Table) -> np.ndarray:
-    values = evaluate_by_row(status, rows.frame)
+    values = evaluate(status, rows.frame)
     codes = sorted(values.dropna().unique().tolist())
     if not set(codes) <= {0, 1}:
         example = f"{codes[-1]:g}" if isinstance(codes[-1], float) else repr(codes[-1])

@@ -1,12 +1,10 @@
 """What each alpha multiplies: products of functions of atoms, times a column of the event's design.
 
-The functions here use only operations that NumPy arrays and PyTensor graphs both have.
+The functions here take NumPy arrays or PyTensor graphs.
 """
 
-import ast
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,21 +14,16 @@ import numpy as np
 from pymc_jm.density.quadrature import sobol
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.associations import RATES, Size, rough_size, typical_levels
-from pymc_jm.model.design import Design, evaluating
+from pymc_jm.model.design import Design
+from pymc_jm.model.expressions import columns_of, evaluating, value_of
+from pymc_jm.model.grammar import Call, Tree, is_call, walk
 from pymc_jm.model.predictors import LinearPredictor
-from pymc_jm.model.syntax import Association, EventFormula, arguments, column_names
+from pymc_jm.model.syntax import Association, EventFormula
 
 MAX_BASES = 10
 MAX_TERMS = 200
 SAMPLE = 512
-FUNCTIONS: dict[str, Any] = {
-    "I": lambda x: x,
-    "abs": abs,
-    "exp": np.exp,
-    "expit": lambda x: (1 + np.tanh(x / 2)) / 2,
-    "log": np.log,
-    "sqrt": np.sqrt,
-}
+OF_COLUMNS = "bs", "cr", "cs", "cc", "ns", "poly", "center", "scale", "standardize", "C", "factor", "cut"
 
 
 class Atom(NamedTuple):
@@ -174,33 +167,35 @@ class Associations:
             self.sources[atom := Atom(association)] = source
             yield Factor(label, (atom,), (lambda values: np.exp(values[atom])) if kind == "sd" else None)
 
-    def _transformed(self, label: str, call: str, known: Mapping[str, Sequence[Factor]]) -> list[Factor]:
-        basis = call.partition("(")[0].strip()
-        inner, *options = (basis in ("ns", "poly") and arguments(call, basis)) or [call]
-        names = column_names(inner)
+    def _transformed(
+        self, label: str, call: Tree, known: Mapping[str, Sequence[Factor]]
+    ) -> list[Factor]:
+        basis = call if isinstance(call, Call) and call.function in BASES and call.arguments else None
+        inner = basis.arguments[0] if basis else call
+        if any(is_call(node, *OF_COLUMNS) for node in walk(inner)):
+            raise FormulaError(
+                f"In {label!r}, an association takes functions of numbers, and an outermost ns or poly."
+            )
+        names = columns_of(inner)
         if strangers := [name for name in names if len(known.get(name, ())) != 1]:
             raise FormulaError(
                 f"In {label!r}, {strangers} cannot be inside a function: only single associations can. "
                 "Multiply by a covariate outside it, with `:`."
             )
-        inputs = {f"_{k}": known[name][0] for k, name in enumerate(names)}
+        inputs = {name: known[name][0] for name in names}
         atoms = tuple(atom for factor in inputs.values() for atom in factor.atoms)
-        with evaluating(f"{label}, which may use {[*FUNCTIONS]}, and outermost ns or poly"):
-            code = compile(
-                re.sub("`(.*?)`", lambda name: f"_{names.index(name[1])}", inner), label, "eval"
-            )
 
-            def function(values: Values) -> Any:
-                return eval(
-                    code, {"__builtins__": {}} | FUNCTIONS, {k: f(values) for k, f in inputs.items()}
-                )
+        def function(values: Values) -> Any:
+            return 1.0 * value_of(inner, {name: factor(values) for name, factor in inputs.items()}, {})
 
+        with evaluating(label):
             sample = function(self._sample) + np.zeros_like(self._sample[atoms[0]])
-            if inner is call:
+            if basis is None:
                 return [Factor(label, atoms, function)]
-            make = _spline if basis == "ns" else _polynomial
             chosen = self._chosen.get("association knots", {}).get(label)
-            self.knots[label], bases = make(sample, chosen, *options)
+            options = [value_of(option, {}, {}) for option in basis.arguments[1:]]
+            named = {name: value_of(option, {}, {}) for name, option in basis.keywords}
+            self.knots[label], bases = BASES[basis.function](sample, chosen, *options, **named)
         return [
             Factor(f"{label}[{k}]", atoms, partial(lambda base, values: base(function(values)), base))
             for k, base in enumerate(bases, start=1)
@@ -245,10 +240,6 @@ def _sort_columns(
     terms: list[Term] = []
     for term, columns in design.spec.term_indices.items():
         names = [factor.expr for factor in term.factors]
-        if any(set(column_names(name)) & factors.keys() for name in names if name not in factors):
-            raise FormulaError(
-                f"Write {str(term).replace('`', '')!r} with `I(...)` around the association."
-            )
         if not (found := [name for name in names if name in factors]):
             covariates += columns if names != ["1"] else []
             continue
@@ -262,14 +253,14 @@ def _sort_columns(
     return covariates, terms
 
 
-def _count(option: str, name: str) -> int:
-    if not 1 <= (count := int(re.sub(rf"^{name}\s*=", "", option))) <= MAX_BASES:
+def _count(count: int, name: str) -> int:
+    if count not in range(1, MAX_BASES + 1):
         raise ValueError(f"`{name}` must be 1 to {MAX_BASES}.")
     return count
 
 
 def _polynomial(
-    sample: np.ndarray, chosen: list[float] | None, degree: str
+    sample: np.ndarray, chosen: list[float] | None, degree: int
 ) -> tuple[list[float], list[Callable]]:
     (centre,) = chosen or [float(sample.mean())]
     powers = range(1, _count(degree, "degree") + 1)
@@ -277,15 +268,15 @@ def _polynomial(
 
 
 def _spline(
-    sample: np.ndarray, chosen: list[float] | None, option: str
+    sample: np.ndarray, chosen: list[float] | None, df: int = 0, knots: list[float] | None = None
 ) -> tuple[list[float], list[Callable]]:
     """A restricted cubic spline in Harrell's basis: x itself, and a column for each inner knot."""
-    if re.match(r"knots\s*=", option):
-        knots = [float(knot) for knot in ast.literal_eval(option.partition("=")[2].strip())]
+    if knots is not None:
+        knots = [float(knot) for knot in knots]
         if not (2 <= len(knots) <= MAX_BASES + 1 and (np.diff(knots) > 0).all()):
             raise ValueError(f"`knots` must be 2 to {MAX_BASES + 1} increasing values.")
     else:
-        shares = np.linspace(0.05, 0.95, _count(option, "df") + 1)
+        shares = np.linspace(0.05, 0.95, _count(df, "df") + 1)
         knots = chosen or np.quantile(sample, shares).tolist()
     *_, near, last = knots
 
@@ -295,3 +286,6 @@ def _spline(
         return (own + straightening) / (last - knots[0]) ** 2
 
     return knots, [lambda x: x, *(partial(column, knot) for knot in knots[:-2])]
+
+
+BASES: dict[str, Callable] = {"ns": _spline, "poly": _polynomial}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_jm.model.design import evaluate
+from pymc_jm.model.expressions import evaluate
 from pymc_jm.model.markers import LIMITS, MarkerModel
 
 

@@ -14,12 +14,12 @@ from pymc.pytensorf import reseed_rngs
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.model.clusters import Clusters
 from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.design import evaluate, evaluate_by_row
+from pymc_jm.model.expressions import column_names, evaluate
 from pymc_jm.model.families import RESIDUAL_SD, Family, families
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.predictors import LinearPredictor
-from pymc_jm.model.syntax import MarkerFormula, column_names
-from pymc_jm.model.tables import Table
+from pymc_jm.model.syntax import MarkerFormula
+from pymc_jm.model.tables import MARKER, Table
 
 MAX_LEVELS = 50
 LIMITS = "lower", "upper"
@@ -33,6 +33,8 @@ class Measurements(NamedTuple):
 
 def choose_family(name: str, given: str | Family, formula: MarkerFormula) -> Family:
     """The family, if it goes with the marker's other options."""
+    if formula.failures and given == "gaussian":  # the default gives way to `cbind`
+        given = "binomial"
     if not isinstance(given, Family):
         check_choice("family", given, families())
         given = families()[given]
@@ -53,10 +55,11 @@ class MarkerModel:
         family: Family,
         cohort: Cohort,
         clusters: Clusters,
+        position: int,
         first_effect: int,
         choices: Mapping[str, Mapping[str, Any]],
     ) -> None:
-        self.name, self.formula, self.family = name, formula, family
+        self.name, self.formula, self.family, self._position = name, formula, family, position
         self.response_columns = column_names(formula.response)
         self.response_state: dict[str, Any] = {}
         self._by_row_state: dict[str, Any] = {}
@@ -64,9 +67,7 @@ class MarkerModel:
         rows = self._measured_rows(cohort)
         if not len(rows.subject):
             raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
-        self.response_levels = self._levels(
-            evaluate_by_row(formula.response, rows.frame, self.response_state)
-        )
+        self.response_levels = self._levels(evaluate(formula.response, rows.frame, self.response_state))
         self.rows, self.time, self.y = self.measurements(cohort)
         by_row = self.by_row(rows)
         shares = self.y / np.maximum(by_row.get("trials", 1), 1)
@@ -119,8 +120,14 @@ class MarkerModel:
             return []
         return examples.astype("category").cat.remove_unused_categories().cat.categories.tolist()
 
+    def is_own(self, visits: Table) -> np.ndarray:
+        """All rows, unless each marker came with a table of its own."""
+        if MARKER not in visits.frame:
+            return np.ones(len(visits.subject), dtype=bool)
+        return (visits.frame[MARKER] == self._position).to_numpy()
+
     def is_measured(self, visits: Table) -> np.ndarray:
-        return visits.frame[self.response_columns].notna().all(axis=1).to_numpy()
+        return self.is_own(visits) & visits.frame[self.response_columns].notna().all(axis=1).to_numpy()
 
     def _measured_rows(self, cohort: Cohort) -> Table:
         rows = cohort.with_subject_columns(cohort.visits[self.is_measured(cohort.visits)])
@@ -130,7 +137,7 @@ class MarkerModel:
     def by_row(self, rows: Table) -> dict[str, np.ndarray]:
         """Any offset, trials and detection limits."""
         found = {
-            option: rows.numbers(evaluate_by_row(expression, rows.frame, self._by_row_state), expression)
+            option: rows.numbers(evaluate(expression, rows.frame, self._by_row_state), expression)
             for option, expression in self.formula.by_row.items()
         }
         if "trials" in found:

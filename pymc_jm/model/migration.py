@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from pymc_jm.model.grammar import label, parse
+
 type Json = dict[str, Any]
 
 FORMAT_1_ALPHA = "Normal: 0, SD 2.5 per SD of the marker"
@@ -16,12 +18,16 @@ def from_format_1(description: Json) -> Json:
     submodels: dict[str, Json] = {}
     own: Json
     for name, marker in description["markers"].items():
+        marker["formula"] = marker["formula"].replace("`", "")
+        for option in marker.keys() & {"offset", "trials", "lower", "upper"}:
+            marker[option] = "".join(label(parse(marker[option])).split())
         submodels[name] = {"splines": _predictor_splines(marker)}
         if "sigma" in marker:
             submodels[f"{name}_log_sigma"] = own = {"splines": _predictor_splines(marker["sigma"])}
             if flat := re.match(r"Normal: flat at (\S+),", texts[f"{name}_log_sigma_beta"]):
                 own["level"] = float(flat[1])
     for name, event in description["events"].items():
+        event["formula"] = event["formula"].replace("`", "")
         submodels[name] = own = {"splines": _splines(event["terms"])}
         own |= {"knots": event.pop("knots"), "centre": event.pop("centre")}
         if f"{name}_alpha" in texts:
@@ -42,7 +48,8 @@ def _predictor_splines(predictor: Json) -> Json:
 
 
 def _splines(design: Json) -> Json:
-    """Takes out each `ns`. Its columns were the cardinal splines, rotated to sum to 0 over the rows."""
+    """Updates a design, and takes out each `ns`: the cardinal splines, rotated to sum to 0."""
+    design["levels"] = {name.replace("`", ""): own for name, own in design["levels"].items()}
     splines = {}
     for call in [call for call in design["transforms"] if call.startswith("ns(")]:
         state = design["transforms"].pop(call)

@@ -5,24 +5,22 @@ from typing import Any
 
 import numpy as np
 from formulaic import FactorValues
-from formulaic.transforms import stateful_transform
 from numpy.typing import ArrayLike
 from scipy.interpolate import BSpline, CubicSpline
 
 
-@stateful_transform
 def natural_spline(
     x: ArrayLike,
     df: int | None = None,
     knots: ArrayLike | None = None,
-    Boundary_knots: Sequence[float] | None = None,
     *,
+    boundary: Sequence[float] | None = None,
     _state: dict[str, Any],
 ) -> FactorValues:
     """A natural spline is fixed by its values at its knots, so the state holds those."""
     x = np.asarray(x, float)
     if not _state:
-        left, right = (x.min(), x.max()) if Boundary_knots is None else sorted(Boundary_knots)
+        left, right = (x.min(), x.max()) if boundary is None else sorted(boundary)
         inner = _default_knots(x, df, left, right) if knots is None else np.sort(np.atleast_1d(knots))
         every = np.r_[left, inner, right].astype(float)
         if not (np.diff(every) > 0).all():

@@ -82,14 +82,15 @@ class LinearPredictor:
     def effect_axes(self) -> np.ndarray:
         """W in b = W c, where the effects c are the same whatever the origin of a covariate.
 
-        In a correlated term, the intercept of c is at the mean of subjects' first visits, and each
+        In a correlated term, the intercept of c is at the median of subjects' first visits, and each
         later column has what the earlier ones explain taken out.
         """
         is_first, blocks = np.diff(self.subject, prepend=-1) != 0, [np.eye(0)]
+        is_anchor = is_first & (self.time == np.quantile(self.time[is_first], 0.5, method="lower"))
         for term, design in zip(self.terms.random, self.random, strict=True):
             blocks.append(axes := np.eye(len(design.labels)))
             if term.correlated and design.labels[0] == "Intercept" and len(axes) > 1:
-                axes[0, 1:] = -design.matrix[is_first, 1:].mean(axis=0)
+                axes[0, 1:] = -design.matrix[is_anchor, 1:].mean(axis=0)
                 orthogonal = whitening(design.matrix @ axes[:, 1:])
                 axes[:, 1:] = axes[:, 1:] @ (orthogonal / np.diagonal(orthogonal))
         return block_diag(*blocks)

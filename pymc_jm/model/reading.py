@@ -1,17 +1,21 @@
 """From users' tables to a checked cohort and its intervals at risk."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.errors import DataError, DataWarning, FormulaError, warn
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.course import Course
+from pymc_jm.model.expressions import column_names, compared_labels
 from pymc_jm.model.follow_up import ROUNDING, Spells, read_spells
-from pymc_jm.model.syntax import EventFormula, MarkerFormula, column_names, compared_labels
-from pymc_jm.model.tables import Table, as_frame, subject_ids
+from pymc_jm.model.functions import as_text
+from pymc_jm.model.grammar import parse
+from pymc_jm.model.syntax import EventFormula, MarkerFormula
+from pymc_jm.model.tables import MARKER, Table, as_frame, subject_ids
 
 
 def linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
@@ -35,23 +39,65 @@ def linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
     return linked
 
 
-def check_columns(
-    text: str, columns: Collection[str], tables: Collection[Table], homes: Collection[Table]
-) -> None:
-    """See that one of `homes` has each column, and that each label compared with one exists."""
+def check_columns(text: str, columns: Collection[str], homes: Collection[Table]) -> None:
+    """See that one of `homes` has each column."""
     for column in columns:
         if not any(column in table.frame for table in homes):
             listing = "; ".join(f"`{table.name}` has {list(table.frame.columns)}" for table in homes)
             raise FormulaError(f"Column {column!r} of {text!r} was not found: {listing}.")
-    for column, label in compared_labels(text):
-        seen = {
-            v for table in tables if column in table.frame for v in table.frame[column].dropna().unique()
-        }
-        if seen and label not in seen:
-            raise DataError(
-                f"{text!r} compares column {column!r} with {label!r}, which gives no events or no "
-                f"contrast: its values are {sorted(map(str, seen))[:8]}. Use one of those."
+
+
+def check_labels(expressions: Iterable[str | None], tables: Collection[Table]) -> None:
+    """See that each label that a column is compared with exists. A list may have a few spare ones."""
+    for text in filter(None, expressions):
+        for column, labels in compared_labels(parse(text)):
+            columns = [table.frame[column].dropna() for table in tables if column in table.frame]
+            if all(map(is_numeric_dtype, columns)) and not any(isinstance(x, str) for x in labels):
+                continue
+            seen = {as_text(value) for own in columns for value in own.unique()}
+            if not (seen and (absent := [x for x in labels if as_text(x) not in seen])):
+                continue
+            problem = (
+                f"`{text}` compares column {column!r} with {', '.join(map(repr, absent))}, which it never "
+                f"is: its values are {sorted(seen)[:8]}. Use those."
             )
+            if len(absent) == len(labels):
+                raise DataError(problem)
+            warn(problem, DataWarning)
+
+
+def _refuse_outcome_as_covariate(
+    formula: MarkerFormula | EventFormula, events: Iterable[EventFormula], time: str
+) -> None:
+    known = [time, *getattr(formula, "known_at_entry", [])]
+    for event in events:
+        outcome = set(event.outcome) - {*event.known_at_entry, *known}
+        if leaked := [column for column in formula.predictors if column in outcome]:
+            raise FormulaError(
+                f"In {formula.text!r}, {leaked[0]!r} is part of the outcome, so the model would see the "
+                f"future. For an effect that changes over time, use {time!r}, the visits' time."
+            )
+
+
+def with_transitions_columns(raw: dict[str, Table], columns: Iterable[str]) -> dict[str, Table]:
+    """The tables, with each subject's value of these columns copied from the transitions' rows."""
+    home = "subjects" if "subjects" in raw else "visits"
+    for column in columns:
+        if home in raw and column not in raw[home].frame and len(values := _by_subject(raw, column)):
+            first = values.groupby(level=0).first().reindex(raw[home].subject).array
+            raw = raw | {home: raw[home].with_frame(raw[home].frame.assign(**{column: first}))}
+    return raw
+
+
+def _by_subject(raw: Mapping[str, Table], column: str) -> pd.Series:
+    tables = [table for name, table in raw.items() if name.endswith(" data") and column in table.frame]
+    return pd.concat([table.frame[column].set_axis(table.subject) for table in tables] or [pd.Series()])
+
+
+def _is_constant(raw: Mapping[str, Table], column: str) -> bool:
+    """Whether the transitions' rows give every subject one value, and the visits do not give it."""
+    counts = _by_subject(raw, column).groupby(level=0).nunique()
+    return column not in raw["visits"].frame and (counts == 1).sum() == len(raw["visits"].ids)
 
 
 def subjects_of_long_table(visits: Table, outcome: Collection[str], varying: Collection[str]) -> Table:
@@ -94,17 +140,27 @@ def read_cohort(
     `tables` holds "visits", perhaps "subjects", and "<event> data" for each table of intervals.
     """
     raw = linked_tables(tables, subject)
+    if course.is_multistate:
+        wanted = {column for event in events.values() for column in event.predictors}
+        raw = with_transitions_columns(raw, sorted(c for c in wanted if _is_constant(raw, c)))
     listed = raw.get("subjects", raw["visits"])
     homes = {name: raw.get(f"{name} data", listed) for name in events}
     responses = [c for marker in markers.values() for c in column_names(marker.response)]
+    on_subjects = [event for name, event in events.items() if homes[name] is listed]
     for marker in markers.values():
-        check_columns(marker.text, [time, *column_names(marker.response)], [], [raw["visits"]])
-        check_columns(marker.text, marker.predictors, raw.values(), [raw["visits"], listed])
+        check_columns(marker.text, [time, *column_names(marker.response)], [raw["visits"]])
+        check_columns(marker.text, marker.predictors, [raw["visits"], listed])
+        check_labels(
+            [marker.response, *marker.by_row.values(), *(s.fixed for s in marker.sides)], raw.values()
+        )
+        _refuse_outcome_as_covariate(marker, on_subjects, time)
     for name, event in events.items():
-        check_columns(event.text, event.outcome, raw.values(), [homes[name]])
-        # A transition is also predicted for subjects who have no row of its table.
-        sources = [homes[name]] * (not course.is_multistate) + [listed, raw["visits"]]
-        check_columns(event.text, event.predictors, [], sources)
+        check_columns(event.text, event.outcome, [homes[name]])
+        check_columns(event.text, event.predictors, [homes[name], listed, raw["visits"]])
+        check_labels(
+            [event.start, event.earliest, event.stop, event.status, event.terms.fixed], raw.values()
+        )
+        _refuse_outcome_as_covariate(event, [event, *on_subjects], time)
         for column in event.may_be_missing:  # R writes an open end as missing or infinite
             listed.frame[column] = listed.frame[column].mask(
                 listed.frame[column].isin([np.inf, -np.inf])
@@ -114,12 +170,12 @@ def read_cohort(
     covariates = [c for formula in formulas for c in formula.predictors if c != time]
     outcome = [c for name, event in events.items() if homes[name] is listed for c in event.outcome]
     if "subjects" in raw:
-        visits = raw["visits"].cleaned([time, *responses, *covariates])
+        visits = raw["visits"].cleaned([time, MARKER, *responses, *covariates])
         subjects = listed.cleaned([*covariates, *outcome])
         _refuse_disagreement(visits, subjects, covariates)
     else:
-        visits = listed.cleaned([time, *responses, *covariates, *outcome])
-        subjects = subjects_of_long_table(visits, outcome, [time, *responses])
+        visits = listed.cleaned([time, MARKER, *responses, *covariates, *outcome])
+        subjects = subjects_of_long_table(visits, outcome, [time, MARKER, *responses])
     optional = [column for event in events.values() for column in event.may_be_missing]
     subjects.require(
         column for column in subjects.frame if column in covariates or column not in optional
@@ -132,13 +188,14 @@ def read_cohort(
             rows = homes[name].cleaned([*event.outcome, *(c for c in event.predictors if c != time)])
             rows.require(rows.frame)
             _refuse_disagreement(rows, subjects, [c for c in event.predictors if c != time])
-            if course.is_multistate:
-                rows = rows.with_frame(rows.frame[event.outcome])
+            if course.is_multistate:  # what is known of everyone serves those with no row too
+                own = [c for c in event.predictors if c not in (*subjects.frame, *visits.frame)]
+                rows = rows.with_frame(rows.frame[list(dict.fromkeys([*event.outcome, *own]))])
         spells[name] = read_spells(name, event, rows)
     end = course.end_of_follow_up(spells, subjects)
     subjects = subjects.with_frame(subjects.frame[[c for c in subjects.frame if c in covariates]])
     varying = [time, *responses]
-    varying += [c for c in covariates if c in visits.frame and c not in subjects.frame]
+    varying += [c for c in [MARKER, *covariates] if c in visits.frame and c not in subjects.frame]
     visits = visits.with_frame(visits.frame[list(dict.fromkeys(varying))])
     kept, late = timed_visits(visits, time, responses, end, drop_late)
     return Cohort(subjects, kept, time, end), spells, late
@@ -148,7 +205,7 @@ def timed_visits(
     visits: Table, time: str, responses: list[str], end: np.ndarray, drop_late: bool
 ) -> tuple[Table, Table]:
     """The visit rows within follow-up, sorted, and those after it."""
-    visits = visits[visits.frame.notna().any(axis=1).to_numpy()]
+    visits = visits[visits.frame.drop(columns=MARKER, errors="ignore").notna().any(axis=1).to_numpy()]
     visits.require([time])
     measured = visits.frame[responses].notna().any(axis=1).to_numpy()
     times = visits.numbers(visits.frame[time], time)

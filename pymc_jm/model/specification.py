@@ -1,6 +1,6 @@
 """The validated description of a joint model, from which its graph and simulations follow."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,11 +11,15 @@ from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.model.clusters import Clusters
 from pymc_jm.model.course import Course, entry_times
 from pymc_jm.model.events import EventModel, Links
+from pymc_jm.model.expressions import columns_of
 from pymc_jm.model.follow_up import ROUNDING
+from pymc_jm.model.functions import AS_FACTOR
+from pymc_jm.model.grammar import is_call, walk
 from pymc_jm.model.markers import MarkerModel, choose_family
 from pymc_jm.model.options import Event, Marker, check_choice, check_kind
 from pymc_jm.model.reading import read_cohort
 from pymc_jm.model.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
+from pymc_jm.model.tables import joined_by_marker
 from pymc_jm.model.ties import Grouping, find_grouping
 
 
@@ -30,9 +34,10 @@ def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
     return {name: v if isinstance(v, kind) else kind(v) for name, v in given.items()}  # type: ignore[call-arg]
 
 
-def _subject_column(formulas: Iterable[MarkerFormula | EventFormula], subject: str | None) -> str:
+def _subject_column(formulas: Sequence[MarkerFormula | EventFormula], subject: str | None) -> str:
     groups = {term.group for formula in formulas for side in formula.sides for term in side.random}
-    if subject is None and len(groups) > 1:
+    groups -= {term.within for formula in formulas for side in formula.sides for term in side.random}
+    if subject is None and len(groups) != 1:
         raise FormulaError(
             f"The groupings are {sorted(groups)}: say which is the subject, as `subject=`."
         )
@@ -71,7 +76,8 @@ class Specification:
 
         tables = {"visits": visits} | ({} if subjects is None else {"subjects": subjects})
         tables |= {f"{name} data": e.data for name, e in event_options.items() if e.data is not None}
-        columns = [str(column) for table in tables.values() for column in getattr(table, "columns", [])]
+        every = [*tables.values(), *(visits.values() if isinstance(visits, Mapping) else [])]
+        columns = [str(column) for table in every for column in getattr(table, "columns", [])]
         marker_formulas = {
             name: parse_marker(marker, columns) for name, marker in marker_options.items()
         }
@@ -86,6 +92,8 @@ class Specification:
             name: choose_family(name, marker_options[name].family, f)
             for name, f in marker_formulas.items()
         }
+        if isinstance(visits, Mapping):
+            tables["visits"] = joined_by_marker(visits, marker_options, self.subject)
         self.course = Course(event_options, event_formulas)
         if effects_at == "origin" and any(map(self.course.has_history, event_options)):
             raise FormulaError(
@@ -121,10 +129,10 @@ class Specification:
 
         self.markers: dict[str, MarkerModel] = {}
         self.effect_labels: list[str] = []
-        for name, formula in marker_formulas.items():
+        for position, (name, formula) in enumerate(marker_formulas.items()):
             first = len(self.effect_labels)
             self.markers[name] = marker = MarkerModel(
-                name, formula, families[name], self.cohort, self.clusters, first, submodels
+                name, formula, families[name], self.cohort, self.clusters, position, first, submodels
             )
             self.effect_labels += [
                 f"{p.name}: {label}" for p in marker.predictors for label in p.random_labels
@@ -166,6 +174,29 @@ class Specification:
     def time_zero(self) -> float:
         """The first time of which the model speaks."""
         return 0.0 if self.from_origin else self.first_entry
+
+    @property
+    def factor_columns(self) -> set[str]:
+        """Those whose numbers are only labels."""
+        designs = [own.fixed for own in self.predictors.values()] + [
+            e.design for e in self.events.values()
+        ]
+        nodes = (
+            node for design in designs for factor in design.factors.values() for node in walk(factor)
+        )
+        found = {c for node in nodes if is_call(node, *AS_FACTOR) for c in columns_of(node)}
+        return found.union(*(event.formula.strata for event in self.events.values()))
+
+    @property
+    def carried_back(self) -> dict[str, tuple[int, float]]:
+        """By covariate: how many subjects have no value until after entry, and that share of the time."""
+        end, found = self.cohort.end, {}
+        entry = entry_times({name: event.spells for name, event in self.events.items()}, len(end))
+        for column, history in self.cohort.histories.items():
+            unknown = history.time[np.searchsorted(history.subject, np.arange(len(end)))] - entry
+            if (is_late := unknown > 0).any():
+                found[column] = int(is_late.sum()), float(unknown[is_late].sum() / (end - entry).sum())
+        return found
 
     def has_windows(self, rivals: Iterable[str]) -> bool:
         """Whether any of these events is known only to lie in an interval."""

@@ -1,17 +1,20 @@
-"""The parts of a formula that formulaic does not know: bars, Surv, strata and associations."""
+"""The parts of a formula: its outcome, terms, bars, strata and associations."""
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from pymc_jm.errors import FormulaError
+from pymc_jm.model import functions, grammar
+from pymc_jm.model.expressions import column_names, columns_of, evaluating, value_of
+from pymc_jm.model.grammar import Call, Literal, Name, Tree, is_call, parse, parse_formula, unparse, walk
 from pymc_jm.model.options import Marker, check_choice
 
-QUOTED = r"""`[^`]*`|'[^']*'|"[^"]*\""""
-RESERVED = {"np", "contr", "True", "False", "None", "Treatment", "Sum", "Helmert", "Diff", "Poly"}
-R_SPELLINGS = {"^": "**", "Boundary.knots": "Boundary_knots"}
+RESERVED = {*grammar.CONSTANTS, *functions.CONSTANTS}
+ALGEBRA = "+", "-", "*", ":", "/", "**", "%in%"
 ASSOCIATION_OPTIONS = {
     "value": ("lag",),
     "slope": ("lag",),
@@ -25,60 +28,54 @@ ASSOCIATION_OPTIONS = {
 }
 
 
-def split(text: str, separator: str) -> list[str]:
-    """Split at a character, except inside brackets and quotes."""
-    parts, start, depth = [], 0, 0
-    for token in re.finditer(f"{QUOTED}|.", text, re.DOTALL):
-        depth += (token[0] in "([{") - (token[0] in ")]}")
-        if depth < 0 or token[0] in "`'\"":
-            raise FormulaError(f"Unbalanced brackets or quotes in {text!r}.")
-        if token[0] == separator and depth == 0:
-            parts.append(text[start : token.start()].strip())
-            start = token.end()
-    if depth:
-        raise FormulaError(f"Unbalanced brackets in {text!r}.")
-    return [*parts, text[start:].strip()]
-
-
 def normalised(formula: object, columns: Iterable[str]) -> str:
-    """Accept R's `^` for a power, and dotted or reserved column names without backticks."""
+    """With one spelling of a power, and backticks around a column that is named like a constant."""
     if not isinstance(formula, str):
         raise FormulaError(f"A formula must be text, not {formula!r}.")
-    awkward = {column for column in columns if "." in column or column in RESERVED}
+    awkward = RESERVED.intersection(columns)
 
-    def replace(token: re.Match) -> str:
-        return f"`{token[0]}`" if token[0] in awkward else R_SPELLINGS.get(token[0], token[0])
+    def respelt(token: re.Match) -> str:
+        return f"`{token[0]}`" if token[0] in awkward else {"^": "**"}.get(token[0], token[0])
 
-    return re.sub(rf"{QUOTED}|[^\W\d][\w.]*|\^", replace, formula)
-
-
-def column_names(text: str) -> list[str]:
-    """The names in an expression that are not functions, keywords or attributes."""
-    tokens = re.finditer(rf"{QUOTED}|(?<![\w.])([^\W\d]\w*)\b(?!\s*(?:\(|=(?!=)))", text)
-    names = (t[1] or t[0][1:-1] for t in tokens if t[0][0] == "`" or (t[1] and t[1] not in RESERVED))
-    return list(dict.fromkeys(names))
+    return re.sub(r"""`[^`]*`|'[^']*'|"[^"]*"|[^\W\d][\w.]*(\s*\()?|\^""", respelt, formula)
 
 
-def compared_labels(text: str) -> list[tuple[str, str]]:
-    """The (column, label) of each comparison such as `status == 'dead'`."""
-    found = re.findall(r"""(`[^`]*`|\w+)\s*[=!]=\s*('[^']*'|"[^"]*")""", text)
-    return [(column.strip("`"), label[1:-1]) for column, label in found]
+def summands(tree: Tree) -> list[tuple[str, Tree]]:
+    """Each term of a sum, with its sign."""
+    found: list[tuple[str, Tree]] = []
+    while isinstance(tree, Call) and tree.function in ("+", "-") and len(tree.arguments) == 2:
+        right = tree.arguments[1]
+        found[:0] = summands(right) if tree.function == "+" else [("-", right)]
+        tree = tree.arguments[0]
+    if isinstance(tree, Call) and tree.function in ("+", "-"):
+        return [(tree.function, tree.arguments[0]), *found]
+    return [("+", tree), *found]
 
 
-def _sides(formula: str) -> list[str]:
-    sides = split(formula, "~")
-    if len(sides) != 2 or not all(sides):
-        raise FormulaError(f"{formula!r} needs one `~`, with the outcome before it and terms after.")
-    return sides
+def added(terms: Iterable[tuple[str, Tree]]) -> str:
+    """The text of signed terms."""
+    texts = (f"{sign} {_as_summand(term)}" for sign, term in terms)
+    return " ".join(texts).removeprefix("+ ") or "1"
 
 
-def arguments(term: str, function: str) -> list[str] | None:
-    """The arguments, if the term is exactly one call of the function."""
-    match = re.fullmatch(rf"{function}\s*\((.*)\)", term, re.DOTALL)
-    try:
-        return split(match[1], ",") if match else None
-    except FormulaError:
-        return None  # the brackets belong to two calls
+def _as_summand(term: Tree) -> str:
+    return unparse(Call("+", (Literal(0), term))).removeprefix("0 + ")
+
+
+def is_algebra(tree: Tree) -> bool:
+    """Whether it combines terms, as `a * b` does, and is not itself one, as `log(a)` and `a > 2` are."""
+    if isinstance(tree, Call) and tree.function == "%in%":
+        return bool(columns_of(tree.arguments[1]))
+    return is_call(tree, *ALGEBRA)
+
+
+def factors_in(tree: Tree) -> Iterator[Tree]:
+    for _, term in summands(tree):
+        if isinstance(term, Call) and is_algebra(term):
+            for operand in term.arguments:
+                yield from factors_in(operand)
+        elif not isinstance(term, Literal):
+            yield term
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,7 @@ class RandomTerm:
     terms: str
     group: str
     correlated: bool
+    within: str | None = None  # the outer grouping, if it was written as `outer/group`
 
 
 @dataclass(frozen=True)
@@ -103,28 +101,54 @@ class Terms:
     @property
     def columns(self) -> list[str]:
         texts = [self.fixed, *(term.terms for term in self.random + self.clustered)]
-        return column_names(" + ".join(texts + [f"`{term.group}`" for term in self.clustered]))
+        return column_names(*texts, *(f"`{term.group}`" for term in self.clustered))
 
 
-def _parse_terms(right: str, special: str) -> tuple[Terms, list[str]]:
-    """The terms, and apart from them the arguments of any calls of `special`."""
-    fixed: list[str] = []
-    random, found = [], []
-    for summand in split(right, "+"):
-        term, *removed = split(summand, "-")
-        inside = arguments(term, "")
-        pieces = split(",".join(inside), "|") if inside else []
-        if is_bar := len(pieces) in (2, 3) and pieces[0] and not any(pieces[1:-1]):
-            random.append(RandomTerm(pieces[0], pieces[-1].strip("`"), len(pieces) == 2))
-        elif (own := arguments(term, special)) is not None:
-            found += own
-        elif re.search(rf"(?<![\w.]){special}\s*\(", summand):
-            raise FormulaError(f"In {summand!r}, use the column itself, and add {special}() apart.")
-        if is_bar or own is not None:
-            term = fixed.pop() if fixed else "1" if removed else ""
-        if term or removed:
-            fixed.append(" - ".join([term, *removed]))
-    return Terms(" + ".join(fixed) or "1", tuple(random)), found
+def _bar(tree: Tree) -> list[RandomTerm]:
+    """The terms of `(t | id)` or `(1 | centre/id)`, or none if it is no bar, like `(a > 1 | b > 2)`."""
+    if not (isinstance(tree, Call) and tree.function in ("|", "||")):
+        return []
+    left, right = tree.arguments
+    term = partial(RandomTerm, added(summands(left)), correlated=tree.function == "|")
+    match right:
+        case Name(group):
+            return [term(group)]
+        case Call("/", (Name(outer), Name(inner))):
+            return [term(outer), term(inner, within=outer)]
+        case Call(":", (Name(outer), Name(inner))):
+            return [term(inner, within=outer)]
+    if is_algebra(right) or is_call(right, *functions.AS_FACTOR):
+        raise FormulaError(f"In ({unparse(tree)}), the grouping must be a column, or `centre/id`.")
+    return []
+
+
+def _parse_terms(
+    right: Tree, *apart: str, change: Callable[[Tree], Tree] = lambda term: term
+) -> tuple[Terms, dict[str, list[Tree]]]:
+    """The terms, each fixed one after a `change`, and apart the arguments of calls of some functions."""
+    fixed, random = [], []
+    found: dict[str, list[Tree]] = {name: [] for name in apart}
+    for sign, term in summands(right):
+        if sign == "+" and (bar := _bar(term)):
+            random += bar
+        elif sign == "+" and isinstance(term, Call) and term.function in apart:
+            found[term.function] += term.children
+        else:
+            _refuse_inside(term, apart)
+            fixed.append((sign, change(term)))
+    return Terms(added(fixed), tuple(random)), found
+
+
+def _refuse_inside(term: Tree, apart: Collection[str]) -> None:
+    for node in walk(term):
+        if isinstance(node, Call) and node.function in apart:
+            raise FormulaError(
+                f"In {unparse(term)!r}, use the column itself, and add {node.function}() apart."
+            )
+    if any(map(_bar, factors_in(term))):
+        raise FormulaError(
+            f"In {unparse(term)!r}, add the random effects apart. For `or`, use I(a | b)."
+        )
 
 
 @dataclass(frozen=True)
@@ -134,6 +158,7 @@ class MarkerFormula:
     mean: Terms
     sigma: Terms | None
     by_row: dict[str, str]  # the expression of any offset, trials, lower and upper
+    failures: str | None = None  # the second argument of `cbind`
 
     def of_subject(self, subject: str) -> Self:
         mean = self.mean.of_subject(subject)
@@ -150,26 +175,46 @@ class MarkerFormula:
     @property
     def predictors(self) -> list[str]:
         names = [name for side in self.sides for name in side.columns]
-        return list(dict.fromkeys(names + column_names(" + ".join(self.by_row.values()))))
+        return list(dict.fromkeys(names + column_names(*self.by_row.values())))
 
 
 def parse_marker(marker: Marker, columns: Collection[str]) -> MarkerFormula:
     formula = normalised(marker.formula, columns)
-    response, right = _sides(formula)
-    mean, offsets = _parse_terms(right, "offset")
+    response, right = parse_formula(formula)
+    mean, found = _parse_terms(right, "offset")
     if not mean.random:
         raise FormulaError(f"{formula!r} has no random effects. Add them as `(1 | id)` or `(t | id)`.")
-    by_row = {"offset": " + ".join(f"({offset})" for offset in offsets)} if offsets else {}
+    by_row = (
+        {"offset": " + ".join(f"({unparse(x)})" for x in found["offset"])} if found["offset"] else {}
+    )
     for option in "trials", "lower", "upper":
         if (given := getattr(marker, option)) is not None:
-            by_row[option] = normalised(str(given), columns)
-    sigma = None
-    if marker.sigma is not None:
-        *left, right = split(normalised(marker.sigma, columns), "~")
-        sigma, offsets = _parse_terms(right, "offset")
-        if offsets or left not in ([], [""], ["sigma"]):
-            raise FormulaError(f"`sigma` must be like '~ drug + (1 | id)', not {marker.sigma!r}.")
-    return MarkerFormula(formula, response, mean, sigma, by_row)
+            by_row[option] = unparse(parse(normalised(str(given), columns)))
+    failures = None
+    if isinstance(response, Call) and response.function == "cbind":
+        if len(response.arguments) != 2 or "trials" in by_row:
+            raise FormulaError(f"In {formula!r}, give `cbind(successes, failures)` or `trials`.")
+        successes, others = response.arguments
+        response, failures = successes, unparse(others)
+        by_row["trials"] = unparse(_total(successes, others))
+    sigma = None if marker.sigma is None else _parse_sigma(normalised(marker.sigma, columns))
+    return MarkerFormula(formula, unparse(response), mean, sigma, by_row, failures)
+
+
+def _total(successes: Tree, failures: Tree) -> Tree:
+    match failures:
+        case Call("-", (trials, subtracted)) if subtracted == successes:
+            return trials
+    return Call("+", (successes, failures))
+
+
+def _parse_sigma(formula: str) -> Terms:
+    right = re.sub(r"^\s*(sigma)?\s*~", "", formula)
+    if "~" not in right:
+        terms, found = _parse_terms(parse(right), "offset")
+        if not found["offset"]:
+            return terms
+    raise FormulaError(f"`sigma` must be like '~ drug + (1 | id)', not {formula!r}.")
 
 
 @dataclass(frozen=True)
@@ -187,22 +232,20 @@ class Association:
         return f"{self.kind}({self.marker}{given})"
 
 
-def _parse_association(
-    kind: str, inside: str, markers: Collection[str], events: Collection[str]
-) -> Association:
-    marker, *options = split(inside, ",")
-    marker = marker.strip("`'\"")
+def _parse_association(call: Call, markers: Collection[str], events: Collection[str]) -> Association:
+    kind, marker = call.function, ", ".join(map(grammar.label, call.arguments)).strip("'\"")
     what, choices = ("event", events) if kind == "frailty" else ("marker", markers)
     check_choice(f"{what} in {kind}():", marker, choices)
     values = {}
-    for option in options:
-        name, _, text = (part.strip() for part in option.partition("="))
+    for name, tree in call.keywords:
         check_choice(f"option of {kind}():", name, ASSOCIATION_OPTIONS[kind])
-        if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d{1,2})?", text) or (
-            name != "lag" and not float(text)
-        ):
-            raise FormulaError(f"`{name}` of {kind}({marker}) must be a positive number, not {text!r}.")
-        values[name] = float(text)
+        with evaluating(unparse(call)):
+            value = None if columns_of(tree) else value_of(tree, {}, {})
+        if not (isinstance(value, int | float) and 0 <= value < 1e100 and (value or name == "lag")):
+            raise FormulaError(
+                f"`{name}` of {kind}({marker}) must be a positive number, not {unparse(tree)!r}."
+            )
+        values[name] = float(value)
     if kind == "change" and "window" not in values:
         raise FormulaError(f"Say over how long, as in `change({marker}, window=1)`.")
     return Association(kind, marker, **values)
@@ -218,12 +261,18 @@ class EventFormula:
     terms: Terms  # with each association or transform as a backticked column, named by its label
     strata: tuple[str, ...]
     associations: dict[str, Association] = field(default_factory=dict)
-    transforms: dict[str, str] = field(default_factory=dict)  # calls that hold associations
+    transforms: dict[str, Tree] = field(default_factory=dict)  # factors that hold associations
+    cluster: tuple[str, ...] = ()  # R's way to name the subject
 
     def of_subject(self, subject: str) -> Self:
         terms = self.terms.of_subject(subject)
         if [term.terms for term in terms.random] not in ([], ["1"]):
             raise FormulaError(f"In {self.text!r}, a subject's frailty must be `(1 | {subject})`.")
+        if others := [column for column in self.cluster if column != subject]:
+            raise FormulaError(
+                f"cluster() may only name the subject, {subject!r}. For groups of subjects, add "
+                f"`(1 | {others[0]})`."
+            )
         return replace(self, terms=terms)
 
     @property
@@ -236,13 +285,21 @@ class EventFormula:
 
     @property
     def outcome(self) -> list[str]:
-        return column_names(
-            " + ".join(filter(None, [self.start, self.earliest, self.stop, self.status]))
-        )
+        return column_names(self.start, self.earliest, self.stop, self.status)
+
+    @property
+    def known_at_entry(self) -> list[str]:
+        """The outcome's columns that say where the clock starts, as `age` does in `exit - age`."""
+        times = (parse(text) for text in (self.earliest, self.stop) if text)
+        nodes = (node for tree in times for node in walk(tree) if isinstance(node, Call))
+        subtracted = [unparse(node.arguments[-1]) for node in nodes if node.function == "-"]
+        known = column_names(self.start, *subtracted)
+        return known if set(column_names(self.stop)) - set(known) else column_names(self.start)
 
     @property
     def may_be_missing(self) -> list[str]:
-        return column_names(f"{self.earliest} + {self.stop}") if self.earliest else []
+        ends = column_names(self.earliest, self.stop) if self.earliest else []
+        return [column for column in ends if column not in self.known_at_entry]
 
     @property
     def predictors(self) -> list[str]:
@@ -250,49 +307,69 @@ class EventFormula:
         return [name for name in dict.fromkeys(names) if name not in self.placeholders]
 
 
-def _outcome(left: str) -> tuple[str | None, str | None, str, str]:
-    """The start, earliest, stop and status."""
-    surv = arguments(left, "Surv") or []
-    if is_interval := bool(surv and re.fullmatch(r"""type\s*=\s*(['"])interval2\1""", surv[-1])):
-        surv.pop()
-    if len(surv) not in (2, 3) or not all(surv) or any(re.match(r"\w+\s*=(?!=)", part) for part in surv):
+def _outcome(left: Tree) -> tuple[str | None, str | None, str, str]:
+    """The start, earliest, stop and status. Arguments are matched to R's names as R matches them."""
+    surv = left if isinstance(left, Call) and left.function == "Surv" else Call("", ())
+    named, positional = dict(surv.keywords), list(surv.arguments)
+    kind = named.pop("type", Literal("right"))
+    given = []
+    for name in "time", "time2", "event":
+        if name in named or positional:
+            given.append(unparse(named.pop(name) if name in named else positional.pop(0)))
+    kinds = [Literal(name) for name in ("right", "counting", "interval2")]
+    if named or positional or len(given) < 2 or kind not in kinds:
         raise FormulaError(
-            f"{left!r}: an event formula must start with Surv(time, event), Surv(start, stop, event) or "
-            "Surv(left, right, type='interval2')."
+            f"{unparse(left)!r}: an event formula must start with Surv(time, event), Surv(start, stop, "
+            "event) or Surv(left, right, type='interval2')."
         )
-    start = surv[0] if len(surv) == 3 else None
-    return (start, surv[-2], surv[-1], "") if is_interval else (start, None, surv[-2], surv[-1])
-
-
-def _name_transforms(text: str, associations: Collection[str]) -> tuple[str, dict[str, str]]:
-    """Turn each outermost call that holds an association into a backticked column."""
-    transforms, depth, start = {}, 0, 0
-    for token in re.finditer(rf"{QUOTED}|[^\W\d][\w.]*\s*\(|[()]", text):
-        if token[0].endswith("(") and (depth or len(token[0]) > 1):
-            start, depth = start if depth else token.start(), depth + 1
-        elif token[0] == ")" and depth and not (depth := depth - 1):
-            call = text[start : token.end()]
-            if set(column_names(call)) & set(associations):
-                transforms[" ".join(call.replace("`", "").split())] = call
-    for label, call in sorted(transforms.items(), key=lambda item: -len(item[1])):
-        text = text.replace(call, f"`{label}`")
-    return text, transforms
+    start = given[0] if len(given) == 3 else None
+    if kind == Literal("interval2"):
+        return start, given[-2], given[-1], ""
+    return start, None, given[-2], given[-1]
 
 
 def parse_event(formula: str, markers: Collection[str], events: Collection[str]) -> EventFormula:
-    left, right = _sides(formula)
-    outcome, associations = _outcome(left), {}
+    source = _with_quoted_names(formula, [*markers, *events])
+    left, right = parse_formula(source)
+    outcome = _outcome(left)
+    associations: dict[str, Association] = {}
+    transforms: dict[str, Tree] = {}
+    written: dict[str, str] = {}  # each association's label, by its text
 
-    def name(call: re.Match) -> str:
-        if not call[1]:
-            return call[0]
-        association = _parse_association(call[1], call[2], markers, events)
+    def with_labels(tree: Tree) -> Tree:
+        if not isinstance(tree, Call):
+            return tree
+        if tree.function not in ASSOCIATION_OPTIONS:
+            return tree.mapped(with_labels)
+        association = _parse_association(tree, markers, events)
         associations[association.label] = association
-        return f"`{association.label}`"
+        written[source[slice(*tree.span)]] = association.label
+        return Name(association.label, is_quoted=True)
 
-    terms, strata = _parse_terms(right, "strata")
-    pattern = rf"{QUOTED}|(?<![\w.])({'|'.join(ASSOCIATION_OPTIONS)})\s*\(((?:[^()]|\([^()]*\))*)\)"
+    def with_placeholders(tree: Tree) -> Tree:
+        if isinstance(tree, Call) and is_algebra(tree):
+            return tree.mapped(with_placeholders)
+        factor = with_labels(tree)
+        if not (isinstance(factor, Call) and associations.keys() & set(columns_of(factor))):
+            return factor
+        label = source[slice(*factor.span)] or grammar.label(factor)
+        for text, own in written.items():
+            label = label.replace(text, own)
+        transforms[label := " ".join(label.replace("`", "").split())] = factor
+        return Name(label, is_quoted=True)
+
+    terms, found = _parse_terms(right, "strata", "cluster", change=with_placeholders)
+    if strangers := [unparse(x) for x in found["strata"] + found["cluster"] if not isinstance(x, Name)]:
+        raise FormulaError(
+            f"strata() and cluster() take columns. Add {strangers[0]} to the table as one."
+        )
+    strata, cluster = (tuple(map(grammar.label, found[name])) for name in ("strata", "cluster"))
     # The intercept makes factors drop a level; the baseline hazard then takes its place.
-    text, transforms = _name_transforms(re.sub(pattern, name, f"{terms.fixed} + 1"), associations)
-    columns = tuple(column.strip("`") for column in strata)
-    return EventFormula(formula, *outcome, replace(terms, fixed=text), columns, associations, transforms)
+    terms = replace(terms, fixed=f"{terms.fixed} + 1")
+    return EventFormula(formula, *outcome, terms, strata, associations, transforms, cluster)
+
+
+def _with_quoted_names(formula: str, names: Iterable[str]) -> str:
+    """A submodel's name needs no backticks in an association, even as `value(serum bili)`."""
+    calls, known = "|".join(ASSOCIATION_OPTIONS), "|".join(map(re.escape, names))
+    return re.sub(rf"(?<![\w.])({calls})\s*\(\s*({known})\s*(?=[,)])", r"\1(`\2`", formula)

@@ -1,6 +1,6 @@
 """Users' tables, brought to one form and checked column by column."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from pandas.api import types
 
 from pymc_jm.errors import DataError
 
+MARKER = "/marker"  # no formula can read a column of this name by accident
 LOOKS_NUMERIC = r"\s*[<>≤≥=~'$€£(]*\s*[-+\u2212]?\s*[.,]?\d[\d.,\s'_]*([eE][-+]?\d+)?[%)]?\s*"
 LOOKS_LIKE_A_DATE = r"\s*\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
 INVISIBLE = r"\x1b\[[\d;]*m|</?[a-z]+>|[\s\x00-\x1f]"  # colour codes, HTML tags, spaces and controls
@@ -32,6 +33,26 @@ def _is_text(column: pd.Series) -> bool:
     return types.is_object_dtype(column) or types.is_string_dtype(column.dtype)
 
 
+def joined_by_marker(tables: Mapping[str, Any], markers: Collection[str], subject: str) -> pd.DataFrame:
+    """One table of visits from one for each marker. Its column `MARKER` says whose each row is."""
+    if set(tables) != set(markers):
+        raise DataError(
+            f"As a dict, `visits` needs a table for each of {list(markers)}, not {list(tables)}."
+        )
+    frames = [
+        as_frame(table, f"visits[{name!r}]", subject).assign(**{MARKER: list(markers).index(name)})
+        for name, table in tables.items()
+        if not hasattr(table, "columns") or len(table)
+    ]
+    joined = pd.concat(frames or [pd.DataFrame(columns=[subject])], ignore_index=True)
+    for column in joined:  # concat keeps a factor only if every table has the same levels
+        parts = [frame[column] for frame in frames if column in frame]
+        if parts and all(part.dtype == "category" for part in parts):
+            levels = pd.unique(np.concatenate([part.cat.categories for part in parts]))
+            joined[column] = pd.Categorical(joined[column], levels, parts[0].cat.ordered)
+    return joined
+
+
 def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
     """A pandas copy with a plain index, blank text as missing, and no wholly empty rows."""
     if type(table).__module__.startswith("polars") and hasattr(table, "iter_columns"):
@@ -46,6 +67,8 @@ def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
     if subject not in frame:
         raise DataError(f"`{name}` has no subject column {subject!r}; it has {list(frame.columns)}.")
     for column, values in frame.items():
+        if isinstance(values.dtype, pd.ArrowDtype):
+            frame[column] = values = _from_arrow(values)
         if _is_text(values) or isinstance(values.dtype, pd.CategoricalDtype):
             blanks = [v for v in values.dropna().unique() if isinstance(v, str) and not v.strip()]
             frame[column] = values.mask(values.isin(blanks))
@@ -55,10 +78,17 @@ def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
     return frame.reset_index(drop=True).infer_objects()
 
 
+def _from_arrow(column: pd.Series) -> pd.Series:
+    """Arrow's own conversion makes a factor of a dictionary, which pandas has few methods for."""
+    return column.array.__arrow_array__().to_pandas().set_axis(column.index)
+
+
 def _from_polars(column: Any) -> Any:
     # Only an Enum fixes its levels' order; a Polars Categorical's depends on the order of the rows.
     if type(column.dtype).__name__ == "Enum":
         return pd.Categorical(column.to_list(), list(column.dtype.categories), ordered=True)
+    if type(column.dtype).__name__ == "Categorical":
+        return pd.Categorical(column.to_list())
     return column.to_numpy()
 
 
@@ -77,18 +107,21 @@ def subject_ids(frame: pd.DataFrame, name: str, subject: str) -> pd.Index:
         return index
     if types.infer_dtype(index) != "string":
         raise DataError(f"Column {subject!r} of `{name}` must hold only text or only numbers.")
-    refuse_lookalikes(ids.astype(str), f"Column {subject!r} of `{name}`")
+    refuse_lookalikes(ids.astype(str), f"Column {subject!r} of `{name}`", is_factor=False)
     return index
 
 
-def refuse_lookalikes(labels: pd.Series, where: str) -> None:
+def refuse_lookalikes(labels: pd.Series, where: str, is_factor: bool) -> None:
+    """Ids, unlike a factor's labels, are often told apart by case."""
     distinct = pd.Series(labels.dropna().unique(), dtype=object)
-    plain = distinct.astype(str).str.normalize("NFKC").str.casefold()
+    plain = distinct.astype(str).str.normalize("NFKC")
+    plain = plain.str.casefold() if is_factor else plain
     plain = plain.str.replace(INVISIBLE, "", regex=True).str.strip(".,;*_`'\"")
     if (alike := plain.duplicated(keep=False)).any():
+        remedy = ', or keep them apart with `.astype("category")`' if is_factor else ""
         raise DataError(
             f"{where} has labels that differ only by case, spaces or stray marks: "
-            f"{_few(distinct[plain[alike].sort_values().index])}. Spell each in one way."
+            f"{_few(distinct[plain[alike].sort_values().index])}. Spell each in one way{remedy}."
         )
 
 
@@ -108,13 +141,16 @@ class Table:
     def with_frame(self, frame: pd.DataFrame) -> Self:
         return type(self)(self.name, frame, self.subject, self.ids)
 
+    def locate(self, chosen: Any) -> str:
+        """How many rows are chosen, and a few of their subjects."""
+        chosen = np.asarray(chosen, dtype=bool)
+        count, who = int(chosen.sum()), _few(self.ids[np.unique(self.subject[chosen])[:6]].tolist())
+        return f"{count} row{'s' * (count > 1)} of `{self.name}` (subjects {who})"
+
     def refuse(self, bad: Any, problem: str, remedy: str) -> None:
-        """Raise an error that counts the bad rows and names a few of their subjects, if any."""
-        bad = np.asarray(bad, dtype=bool)
-        if count := int(bad.sum()):
-            rows = f"{count} row{'s' * (count > 1)} of `{self.name}`"
-            who = _few(self.ids[np.unique(self.subject[bad])[:6]].tolist())
-            raise DataError(f"{problem} in {rows} (subjects {who}). {remedy}")
+        """Raise an error that locates the bad rows, if there are any."""
+        if np.asarray(bad, dtype=bool).any():
+            raise DataError(f"{problem} in {self.locate(bad)}. {remedy}")
 
     def require(self, columns: Iterable[str]) -> None:
         for column in columns:
@@ -141,7 +177,7 @@ class Table:
         if kind != "categorical":
             column = column.map(str, na_action="ignore").astype("category")
             self._refuse_disguised(name, column)
-        refuse_lookalikes(column, f"Column {name!r} of `{self.name}`")
+            refuse_lookalikes(column, f"Column {name!r} of `{self.name}`", is_factor=True)
         return column.cat.remove_unused_categories()
 
     def _refuse_dates(self, name: str, bad: Any) -> None:

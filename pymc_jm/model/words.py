@@ -3,18 +3,25 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
 from pymc_jm.model.course import entry_times
 from pymc_jm.model.events import EventModel
+from pymc_jm.model.functions import as_text
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.syntax import column_names
+
+MAX_STATUSES = 12
 
 
 def in_words(spec: Specification, priors: Priors) -> str:
     cohort, course = spec.cohort, spec.course
     lines = [f"Joint model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}"]
+    entry = entry_times({name: event.spells for name, event in spec.events.items()}, len(spec.ids))
+    lines += [
+        f"  visits {_range(cohort.visit_times)}; entry {_range(entry)}; follow-up ends {_range(cohort.end)}"
+    ]
     lines += ["", "Markers"]
     for marker in spec.markers.values():
         lines += _marker_lines(marker, spec)
@@ -24,18 +31,35 @@ def in_words(spec: Specification, priors: Priors) -> str:
     ]
     for event in spec.events.values():
         lines += _event_lines(event, spec)
-    if varying := [column for column, history in cohort.histories.items() if len(history.changes)]:
-        lines += ["", "Time-varying covariates, carried forward from visits"]
-        lines += [f"  {c} (missing at {cohort.visits.frame[c].isna().sum()} visits)" for c in varying]
+    lines += _covariate_lines(spec)
     lines += [f"\n{len(spec.clusters.labels)} clusters, by {column}" for column in spec.clusters.columns]
     lines += ["", *_effect_lines(spec), "", "Priors"]
     lines += [f"  {name} ~ {text}{priors.details.get(name, '')}" for name, text in priors.text.items()]
     return "\n".join(lines)
 
 
+def _range(times: np.ndarray) -> str:
+    return f"from {times.min():.4g} to {times.max():.4g}" if np.ptp(times) else f"at {times[0]:.4g}"
+
+
+def _covariate_lines(spec: Specification) -> Iterator[str]:
+    cohort, carried_back = spec.cohort, spec.carried_back
+    varying = [c for c, history in cohort.histories.items() if len(history.changes) or c in carried_back]
+    if varying:
+        yield "\nTime-varying covariates, carried forward from visits"
+    for column in varying:
+        facts = f"missing at {cohort.visits.frame[column].isna().sum()} visits"
+        if column in carried_back:
+            facts += "; carried back to entry for {} subjects, over {:.1%} of the time".format(
+                *carried_back[column]
+            )
+        yield f"  {column} ({facts})"
+
+
 def _marker_lines(marker: MarkerModel, spec: Specification) -> Iterator[str]:
     late = marker.is_measured(spec.late_visits).sum()
-    missing = len(spec.cohort.visit_times) + len(spec.late_visits.subject) - late - len(marker.y)
+    rows = sum(marker.is_own(table).sum() for table in (spec.cohort.visits, spec.late_visits))
+    missing = rows - late - len(marker.y)
     facts = [f"{len(marker.y)} rows used, from {len(np.unique(marker.rows.subject))} subjects"]
     if missing:
         facts.append(f"{missing} left out as missing")
@@ -52,6 +76,7 @@ def _marker_lines(marker: MarkerModel, spec: Specification) -> Iterator[str]:
 def _event_lines(event: EventModel, spec: Specification) -> Iterator[str]:
     spells, options, grouping = event.spells, event.options, spec.grouping
     facts = [f"{spells.happened.sum()} events in {len(spells.stop)} intervals at risk"]
+    facts.append(f"times {_range(spells.stop[spells.happened])}")
     if event.baseline.takes_knots:
         facts.append(f"{len(event.baseline.knots) - 1} baseline segments")
     if event.formula.strata:
@@ -73,10 +98,15 @@ def _event_lines(event: EventModel, spec: Specification) -> Iterator[str]:
         )
     for label, knots in event.associations.knots.items():
         yield f"    {label} at {np.round(knots, 4).tolist()}"
-    statuses = spells.rows.frame.loc[~spells.happened, column_names(event.formula.status)]
-    for column, labels in statuses.select_dtypes("category").items():
-        counts = labels.cat.remove_unused_categories().value_counts().items()
-        yield f"    not the event, by {column}: {', '.join(f'{n} {label!r}' for label, n in counts)}"
+    for column in event.status_columns:
+        if (values := spells.rows.frame[column]).nunique() <= MAX_STATUSES:
+            yield f"    the event, by {column}: {_counted(values[spells.happened])}"
+            yield f"    not the event, by {column}: {_counted(values[~spells.happened]) or 'none'}"
+
+
+def _counted(values: pd.Series) -> str:
+    counts = values.value_counts().items()
+    return ", ".join(f"{n} {repr(x) if isinstance(x, str) else as_text(x)}" for x, n in counts if n)
 
 
 def _effect_lines(spec: Specification) -> Iterator[str]:

@@ -10,21 +10,26 @@ import pandas as pd
 from pymc_jm.errors import DataError
 from pymc_jm.model.cohort import Cohort, Scenario, keys, rows_of
 from pymc_jm.model.course import Course, entry_times, last_times
-from pymc_jm.model.design import evaluate
 from pymc_jm.model.events import EventModel
+from pymc_jm.model.expressions import column_names, evaluate
 from pymc_jm.model.follow_up import (
     ROUNDING,
     Spells,
     joined,
     read_spells,
     read_status,
-    without_covariates,
 )
 from pymc_jm.model.options import check_choice
-from pymc_jm.model.reading import check_columns, linked_tables, subjects_of_long_table, timed_visits
+from pymc_jm.model.reading import (
+    check_columns,
+    with_transitions_columns,
+    linked_tables,
+    subjects_of_long_table,
+    timed_visits,
+)
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.syntax import column_names
-from pymc_jm.model.tables import Table, refuse_lookalikes
+from pymc_jm.model.tables import MARKER, Table, joined_by_marker, refuse_lookalikes
+from pymc_jm.model.slips import warn_if_far_outside
 
 
 @dataclass(frozen=True)
@@ -97,22 +102,42 @@ class Histories:
         """With one more spell, from the last that is known to the landmark."""
         own, landmark = self.spells[name], self.cohort.end
         if self.course.is_multistate:
-            added = without_covariates(
-                self.cohort.subjects, last_times(self.spells, len(landmark)), landmark
+            is_at_risk = self.state(landmark) == self.course.moves[name][0]
+            start = last_times(self.spells, len(landmark))
+            return joined(
+                [
+                    own,
+                    self.stays(
+                        name, np.flatnonzero(is_at_risk), start[is_at_risk], landmark[is_at_risk]
+                    ),
+                ]
             )
-            return joined([own, added[self.state(landmark) == self.course.moves[name][0]]])
         if name not in self.course.recurrent:
             return own
         last = own[own.is_last]
         whole = joined([own, last.between(last.stop, landmark)])
         return whole if own.origin is None else whole.restarting()
 
+    def stays(self, name: str, subject: np.ndarray, start: np.ndarray, stop: np.ndarray) -> Spells:
+        """Event-free intervals of a transition, with any covariates of each subject's latest row of it."""
+        own, rows = self.spells[name], self.cohort.subjects[subject]
+        columns = [column for column in self.course.predictors[name] if column in own.rows.frame]
+        frame = rows.frame[[]]
+        if columns:
+            self.cohort.subjects.refuse(
+                np.isin(self.cohort.subjects.subject, np.setdiff1d(subject, own.subject)),
+                f"{columns} of transition {name!r} will only be known once its state is entered,",
+                "Leave those subjects out, or use covariates that are known of everyone.",
+            )
+            frame = own.rows[np.searchsorted(own.subject, subject, "right") - 1].frame[columns]
+        return Spells(rows.with_frame(frame), start, stop, np.zeros(len(stop), dtype=bool))
+
     def steps(self, event: EventModel, start: np.ndarray, stop: np.ndarray) -> Spells:
         """(subjects, steps) intervals, each with the covariates and clock of the spell in force."""
         own, subjects = self.spells[event.name], self.cohort.subjects
         subject, start, stop = np.repeat(subjects.subject, start.shape[1]), start.ravel(), stop.ravel()
         if self.course.is_multistate:
-            return without_covariates(subjects[subject], start, stop)
+            return self.stays(event.name, subject, start, stop)
         problem = f"There is no interval at risk of {event.name!r}"
         subjects.refuse(~np.isin(subjects.subject, own.subject), problem, "Leave those subjects out.")
         latest = np.searchsorted(keys(own.subject, own.start), keys(subject, start), "right") - 1
@@ -163,6 +188,17 @@ class NewTables:
 
     def __init__(self, spec: Specification, visits: Any, subjects: Any, intervals: Any) -> None:
         self.spec = spec
+        self._responses = responses = [
+            column for marker in spec.markers.values() for column in marker.response_columns
+        ]
+        if isinstance(visits, Mapping):
+            visits = joined_by_marker(visits, spec.markers, spec.subject)
+        elif (
+            visits is not None
+            and MARKER in spec.cohort.visits.frame
+            and len(set(responses)) < len(responses)
+        ):
+            raise DataError("Markers share a column, so pass `visits` as a dict with a table for each.")
         tables = {"visits": visits, "subjects": subjects}
         if spec.course.is_multistate and not isinstance(intervals, Mapping):
             raise DataError(
@@ -180,13 +216,15 @@ class NewTables:
         if visits is not None and len(visits) == 0:
             del given["visits"]
         self.raw = linked_tables(given, spec.subject)
+        if spec.course.is_multistate:
+            self.raw = with_transitions_columns(self.raw, spec.cohort.subjects.frame)
         self.ids = next(iter(self.raw.values())).ids
 
     def _by_subject(self, columns: list[str]) -> Table:
         listed = self.raw.get("subjects") or self.raw.get("visits")
         if listed is None:
             raise DataError("Pass the subjects' covariates, as `subjects` or in `visits`.")
-        check_columns("the model", columns, [], [listed])
+        check_columns("the model", columns, [listed])
         table = listed.cleaned(columns)
         table = table if "subjects" in self.raw else subjects_of_long_table(table, columns, [])
         table.require(columns)
@@ -197,7 +235,7 @@ class NewTables:
             return self._by_subject(columns)
         if (table := self.raw.get(f"{event.name} data")) is None:  # nobody is at risk of this transition
             return replace(event.spells.rows[np.arange(0)], ids=self.ids)
-        check_columns(event.formula.text, columns, [], [table])
+        check_columns(event.formula.text, columns, [table])
         return table.cleaned(columns)
 
     def outcomes(self) -> tuple[dict[str, Spells], np.ndarray]:
@@ -210,9 +248,9 @@ class NewTables:
             fitted = self.spec.events[name].spells.rows.frame
             for column, labels in own.rows.frame.select_dtypes("category").items():
                 known = fitted[column].unique().tolist()
-                refuse_lookalikes(
-                    pd.Series([*known, *labels.unique()]), f"Column {column!r}, with the fit's,"
-                )
+                if not labels.isin(known).all():
+                    both = pd.Series([*known, *labels.unique()])
+                    refuse_lookalikes(both, f"Column {column!r}, with the fit's,", is_factor=True)
                 own.rows.refuse(
                     ~labels.isin(known) & ~own.happened.any(),
                     f"Nobody has event {name!r}, and {column!r} has labels other than {known}",
@@ -225,15 +263,23 @@ class NewTables:
         table = self.raw.get("visits") or Table(
             "visits", fitted.iloc[:0], np.zeros(0, dtype=int), self.ids
         )
-        check_columns("the model", list(fitted), [], [table])
+        columns = [column for column in fitted if column != MARKER]
+        if MARKER in table.frame:  # a marker with no rows yet brings no columns
+            table = table.with_frame(
+                table.frame.reindex(columns=table.frame.columns.union(self._responses))
+            )
+        check_columns("the model", columns, [table])
         times = table.cleaned([time]).frame[time]
         # Later rows go before any check, so that nothing in them can matter.
         table = table[~(pd.to_numeric(times, errors="coerce").to_numpy(float) > landmark[table.subject])]
-        return timed_visits(table.cleaned(fitted), time, [], landmark, drop_late=True)[0]
+        visits = timed_visits(table.cleaned([*columns, MARKER]), time, [], landmark, drop_late=True)[0]
+        warn_if_far_outside(visits, fitted.drop(columns=[time, MARKER], errors="ignore"))
+        return visits
 
     def until(self, landmark: np.ndarray) -> Histories:
         """Every subject's rows up to its landmark. The outcome columns need not exist."""
         spec, subjects = self.spec, self._by_subject(list(self.spec.cohort.subjects.frame))
+        warn_if_far_outside(subjects, spec.cohort.subjects.frame)
         spells = {name: self._known_spells(event, landmark) for name, event in spec.events.items()}
         spec.course.check_paths(spells, subjects)
         return Histories(
@@ -247,7 +293,7 @@ class NewTables:
         covariates = [
             c for c in formula.predictors if c not in (*event.cohort_columns, self.spec.cohort.time)
         ]
-        rows = self._rows(event, [*column_names(" + ".join(times)), *status, *covariates])
+        rows = self._rows(event, [*column_names(*times), *status, *covariates])
         start = rows.numbers(evaluate(times[0], rows.frame), times[0])
         stop = evaluate(times[1], rows.frame).to_numpy(float) if len(times) > 1 else start
         own = Spells(rows, start, stop, np.zeros(len(start), dtype=bool))[
@@ -255,6 +301,7 @@ class NewTables:
         ]
         own = own[own.start <= landmark[own.subject]]
         own.rows.require(covariates)
+        warn_if_far_outside(own.rows, event.spells.rows.frame[covariates])
         is_wrong = (own.start > own.stop) | ~own.is_last & ~(own.stop <= np.roll(own.start, -1))
         own.rows.refuse(is_wrong, f"The intervals of {name!r} overlap or lack an end", "Correct them.")
         if status and (is_over := own.stop <= landmark[own.subject]).any():

@@ -8,24 +8,31 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.design import evaluate
-from pymc_jm.model.syntax import column_names
+from pymc_jm.model.expressions import column_names, evaluate
 
 
 def as_columns(
-    expression: str, values: np.ndarray, examples: pd.DataFrame, state: dict[str, Any] | None = None
+    expression: str,
+    values: np.ndarray,
+    examples: pd.DataFrame,
+    state: dict[str, Any] | None = None,
+    held: pd.DataFrame | None = None,
 ) -> dict[str, np.ndarray]:
     """Columns in which `expression` has the values, such as `bili` for `log(bili)`.
 
-    A monotone function of one column is inverted by bisection. Where there is no inverse, as for
+    A monotone function of one column, beside any that are `held`, is inverted by bisection.
+    Where there is no inverse, as for
     a negative `sqrt(x)`, the column is missing, and the values are kept under the expression's name.
     """
-    names = column_names(expression)
+    held = pd.DataFrame(index=range(len(values))) if held is None else held
+    names = [name for name in column_names(expression) if name not in held]
+    if not names:
+        return {}
     if expression.strip("`") in names:
         return {names[0]: values}
     raw = np.full(len(values), np.nan)
     if len(names) == 1 and examples[names[0]].dtype.kind in "fb":
-        raw = _bisect(expression, names[0], values, examples[names[0]].to_numpy(float), state)
+        raw = _bisect(expression, names[0], values, examples[names[0]].to_numpy(float), state, held)
     if lost := np.isnan(raw).sum():
         warnings.warn(
             f"{lost} simulated values of `{expression}` correspond to no value of {names}, which is "
@@ -37,43 +44,58 @@ def as_columns(
 
 
 def _bisect(
-    expression: str, column: str, values: np.ndarray, seen: np.ndarray, state: dict[str, Any] | None
+    expression: str,
+    column: str,
+    values: np.ndarray,
+    seen: np.ndarray,
+    state: dict[str, Any] | None,
+    held: pd.DataFrame,
 ) -> np.ndarray:
-    def forward(x: np.ndarray) -> np.ndarray:
-        return evaluate(expression, pd.DataFrame({column: x}), state).to_numpy(float)
+    def forward(x: np.ndarray | float) -> np.ndarray:
+        return evaluate(expression, held.assign(**{column: x}), state).to_numpy(float)
 
     def number(position: np.ndarray) -> np.ndarray:
         """Spans every magnitude evenly, on the side of zero where the data are."""
         return np.exp(position) if seen.min() > 0 and is_open else 1e-100 * np.sinh(position * 2.3)
 
-    ends = forward(np.array([seen.min(), seen.max()]))
-    sign, is_open = np.sign(ends[1] - ends[0]), not np.isfinite(forward(np.zeros(1))[0])
+    rise = forward(seen.max()) - forward(seen.min())
+    sign, is_open = np.sign(rise), not np.isfinite(forward(0.0)).all()
     lower, upper = np.full(len(values), -200.0), np.full(len(values), 200.0)
     for _ in range(64):
         middle = (lower + upper) / 2
         gap = sign * (forward(x := number(middle)) - values)
         is_above = np.where(np.isnan(gap), x > seen.max(), gap > 0)
         lower, upper = np.where(is_above, lower, middle), np.where(is_above, middle, upper)
-    return np.where(np.isclose(forward(x), values, rtol=1e-9, atol=1e-9 * np.ptp(ends)), x, np.nan)
+    return np.where(np.isclose(forward(x), values, rtol=1e-9, atol=1e-9 * np.abs(rise)), x, np.nan)
 
 
 def labels_for(
-    conditions: Mapping[int, str], outcomes: np.ndarray, examples: pd.DataFrame
+    conditions: Mapping[int, str], outcomes: np.ndarray, examples: pd.DataFrame, held: pd.DataFrame
 ) -> pd.DataFrame:
     """Rows in which condition k, such as `status == 'dead'`, holds just where the outcome is k.
 
-    Each is the commonest such row among the examples.
+    Each is the commonest such row among the examples, beside the columns that are `held`.
     """
-    names = column_names(" + ".join(conditions.values()))
+    names = [name for name in column_names(*conditions.values()) if name not in held]
     # In case every example has an event, 0 or "censored" is the last choice.
     spare = {name: 0.0 if examples[name].dtype.kind in "fb" else "censored" for name in names}
     seen = examples[names].value_counts().index.to_frame(index=False)
     choices = pd.concat([seen, pd.DataFrame([spare])], ignore_index=True)
-    holds = np.array([evaluate(condition, choices).to_numpy(bool) for condition in conditions.values()])
-    picked = np.full(len(outcomes), (~holds.any(axis=0)).argmax())
-    for outcome, own in zip(conditions, holds, strict=True):
-        picked[outcomes == outcome] = own.argmax()
-    if holds.any(axis=0).all() and not np.isin(outcomes, list(conditions)).all():
-        raise DataError(f"No row shows how to write that none of {list(conditions.values())} happened.")
+    picked = np.full(len(outcomes), -1)
+    for k in range(len(choices)):
+        if not len(rows := np.flatnonzero(picked < 0)):
+            break
+        trial = held.iloc[rows].assign(
+            **{n: choices[n].array.take(np.full(len(rows), k)) for n in names}
+        )
+        agrees = [
+            evaluate(c, trial).astype(bool) == (outcomes[rows] == j) for j, c in conditions.items()
+        ]
+        picked[rows[np.all(agrees, axis=0)]] = k
+    for outcome in np.unique(outcomes[picked < 0]):
+        # An event past the limit in `dead & years < 10` is written as the others are, and so is censored.
+        if not (alike := picked[(outcomes == outcome) & (picked >= 0)]).size:
+            raise DataError(f"No row shows how to write each outcome of {list(conditions.values())}.")
+        picked[(outcomes == outcome) & (picked < 0)] = alike.min()
     source = seen if picked.max(initial=0) < len(seen) else choices
     return source.iloc[picked].reset_index(drop=True)

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from pymc_jm.model.expressions import column_names
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.syntax import column_names
 from pymc_jm.model.tables import Table
 
 type Array = np.ndarray
@@ -70,8 +70,8 @@ def _measured(visits: Table, column: str, time: str, ids: pd.Index) -> tuple[Arr
 def _measurements(spec: Specification, visits: Table, ids: pd.Index) -> Iterator[Array]:
     """For each measured column, every subject's first values."""
     fitted, time, count = spec.cohort.visits, spec.cohort.time, len(spec.ids)
-    responses = " + ".join(marker.formula.response for marker in spec.markers.values())
-    for column in fitted.frame.columns.intersection(column_names(responses)):
+    responses = [marker.formula.response for marker in spec.markers.values()]
+    for column in fitted.frame.columns.intersection(column_names(*responses)):
         old_subject, old = _measured(fitted, column, time, spec.ids)
         new_subject, new = _measured(visits, column, time, ids)
         subject = np.r_[old_subject, count + new_subject]

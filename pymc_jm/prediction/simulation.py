@@ -11,11 +11,11 @@ from pymc_jm.errors import FormulaError
 from pymc_jm.model.cohort import Cohort, keys, ranges
 from pymc_jm.model.course import last_times
 from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells, without_covariates
+from pymc_jm.model.expressions import evaluate
+from pymc_jm.model.follow_up import Spells
 from pymc_jm.model.markers import MarkerModel
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.syntax import column_names
-from pymc_jm.model.tables import Table
+from pymc_jm.model.tables import MARKER, Table
 from pymc_jm.prediction.curves import Observations
 from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_course
 from pymc_jm.prediction.histories import Histories
@@ -29,7 +29,7 @@ MAX_ROWS = 100_000_000
 class Simulation:
     """Unpacks as `visits, subjects`, with the columns that the model's formulas read."""
 
-    visits: pd.DataFrame
+    visits: Any  # a table, or a dict of them by marker if the model's was
     subjects: pd.DataFrame
     intervals: dict[str, pd.DataFrame]  # for each event that has a table of its own
     random_effects: pd.DataFrame
@@ -87,7 +87,7 @@ def _draw_spells(
     spells: dict[str, Spells] = {}
     for name, own in fitted.spells.items():
         if course.is_multistate:
-            at_risk[name] = without_covariates(fitted.cohort.subjects, fitted.entry, end)
+            at_risk[name] = fitted.stays(name, np.arange(len(end)), fitted.entry, end)
         elif name in course.recurrent:  # the fitted gaps followed the fitted events, so they close
             at_risk[name] = own.between(own.start, np.where(own.is_last, np.inf, np.roll(own.start, -1)))
         else:
@@ -154,16 +154,18 @@ def _outcome_tables(
     intervals = {}
     for name, event in spec.events.items():
         spells, formula, examples = drawn[name], event.formula, event.spells.rows.frame
-        columns = as_columns(formula.stop, spells.stop, examples)
-        if formula.earliest and spells.earliest is not None:
-            columns = {
-                column: np.where(spells.happened, times, np.nan) for column, times in columns.items()
-            }
-            columns |= as_columns(formula.earliest, spells.earliest, examples)
+        if spec.course.has_history(name):
+            start = formula.start or "0"
+            held = pd.DataFrame(as_columns(start, spells.start, examples), index=range(len(spells.stop)))
         else:
-            columns |= _status(spec, event, drawn)
-        if formula.start and spec.course.has_history(name):
-            columns |= as_columns(formula.start, spells.start, examples)
+            held = spells.rows.frame[formula.known_at_entry]
+        columns = dict(held.items()) | as_columns(formula.stop, spells.stop, examples, held=held)
+        if formula.earliest and spells.earliest is not None:
+            for column in columns.keys() - set(held):
+                columns[column] = np.where(spells.happened, columns[column], np.nan)
+            columns |= as_columns(formula.earliest, spells.earliest, examples, held=held)
+        else:
+            columns |= _status(spec, event, drawn, pd.DataFrame(columns))
         if event.options.data is None:
             table = spells.rows.frame[formula.outcome].assign(**columns).set_axis(spells.subject)
             subjects[list(table)] = table
@@ -173,13 +175,17 @@ def _outcome_tables(
     return subjects, intervals
 
 
-def _status(spec: Specification, event: EventModel, drawn: dict[str, Spells]) -> dict[str, Any]:
+def _status(
+    spec: Specification, event: EventModel, drawn: dict[str, Spells], times: pd.DataFrame
+) -> dict[str, Any]:
     """An event's status columns, in the user's codes, which other events of its table may share."""
-    names, own = column_names(event.formula.status), drawn[event.name]
+    names, own = event.status_columns, drawn[event.name]
+    if not names:
+        return {}
     sharing = [
         other
         for other in spec.events.values()
-        if other.options.data is event.options.data and column_names(other.formula.status) == names
+        if other.options.data is event.options.data and other.status_columns == names
     ]
     outcome = np.full(len(own.stop), -1)
     for k, spells in enumerate(drawn[other.name] for other in sharing):
@@ -187,7 +193,7 @@ def _status(spec: Specification, event: EventModel, drawn: dict[str, Spells]) ->
             np.isin(keys(own.subject, own.stop), keys(spells.subject, spells.stop)[spells.happened])
         ] = k
     conditions = dict(enumerate(other.formula.status for other in sharing))
-    return dict(labels_for(conditions, outcome, event.spells.rows.frame[names]).items())
+    return dict(labels_for(conditions, outcome, event.spells.rows.frame[names], times).items())
 
 
 def _schedule(
@@ -230,16 +236,21 @@ def _visit_table(
     values: Values,
     b: np.ndarray,
     rng: np.random.Generator,
-) -> pd.DataFrame:
+) -> pd.DataFrame | dict[str, pd.DataFrame]:
     responses = {column for marker in spec.markers.values() for column in marker.response_columns}
     used = [c for marker in spec.markers.values() for c in marker.formula.predictors]
     used += [c for event in spec.events.values() for c in event.cohort_columns]
+    # In `cbind(k, failures)`, the two only give the trials, which are kept.
+    counted = [
+        c for m in spec.markers.values() if m.formula.failures for c in m.response_columns if c in used
+    ]
+    responses -= set(counted)
     if fed_back := responses.intersection(used).intersection(cohort.visits.frame):
         raise FormulaError(
             f"{sorted(fed_back)} is both a marker and a covariate, so its simulated values would have "
             "to feed back into the model. Use value(marker) in the hazard, or copy the column."
         )
-    varying = [c for c in cohort.visits.frame if c not in responses and c != cohort.time]
+    varying = [c for c in cohort.visits.frame if c not in (*responses, cohort.time, MARKER)]
     time = rows.frame[cohort.time].to_numpy()
     is_first = rows.subject != np.r_[-1, rows.subject[:-1]]
     for column in varying:
@@ -256,20 +267,33 @@ def _visit_table(
     table = rows.frame[[cohort.time, *varying]].copy()
     table[cohort.time] = np.minimum(time[kept], cohort.end[rows.subject])
     table.insert(0, spec.subject, rows.ids[rows.subject])
+    tables = {}
     for marker, measured in zip(spec.markers.values(), flags.T, strict=True):
         own = cohort.with_subject_columns(rows.with_frame(table)[measured])
-        for column, drawn in _as_recorded(
-            marker, Observations(marker, cohort, own).draw(values, b, rng)
-        ).items():
-            table[column] = pd.Series(drawn).set_axis(table.index[measured])
-    return table
+        drawn = _as_recorded(marker, Observations(marker, cohort, own).draw(values, b, rng), own.frame)
+        tables[marker.name] = {
+            column: pd.Series(x).set_axis(table.index[measured]) for column, x in drawn.items()
+        }
+    if MARKER not in cohort.visits.frame:
+        return table.assign(**{column: x for own in tables.values() for column, x in own.items()})
+    # Rows that only record a covariate go with the first marker.
+    flags[:, 0] |= ~flags.any(axis=1)
+    return {
+        name: table.assign(**own)[kept]
+        for (name, own), kept in zip(tables.items(), flags.T, strict=True)
+    }
 
 
-def _as_recorded(marker: MarkerModel, y: np.ndarray) -> dict:
+def _as_recorded(marker: MarkerModel, y: np.ndarray, rows: pd.DataFrame) -> dict:
     response, examples, levels = marker.formula.response, marker.rows.frame, marker.response_levels
     if levels and examples[marker.response_columns[0]].dtype == "category":
         is_ordered = marker.family.name == "ordinal"
         return {marker.response_columns[0]: pd.Categorical.from_codes(y, levels, is_ordered)}
+    if (failures := marker.formula.failures) and set(marker.response_columns) & set(
+        marker.formula.predictors
+    ):
+        trials = evaluate(marker.formula.by_row["trials"], rows).to_numpy()
+        return as_columns(response, y, examples) | as_columns(failures, trials - y, examples)
     if marker.family.name == "bernoulli":
-        return dict(labels_for({1: response}, y, examples).items())
+        return dict(labels_for({1: response}, y, examples, pd.DataFrame(index=range(len(y)))).items())
     return as_columns(response, np.array(levels)[y] if levels else y, examples, marker.response_state)

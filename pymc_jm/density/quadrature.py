@@ -10,7 +10,7 @@ from scipy.stats import qmc
 from pymc_jm.errors import ModelError
 
 KINDS = ("adaptive", "prior", "qmc")
-GRID_SIZES = (3, 4, 5, 7, 10, 15, 25, 40)
+GRID_SIZES = (3, 4, 5, 7, 10, 15, 25, 40, 64, 100, 160)
 MAX_NODES = 2**13
 MAX_VALUES = 40_000_000  # nodes times subjects: a few arrays of this size are held
 MAX_GRID_EFFECTS = 6
@@ -23,6 +23,41 @@ class Rule(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}, {len(self.nodes)} nodes"
+
+
+class Mixture(NamedTuple):
+    """Components that together cover each subject's posterior. A rule is laid on every one.
+
+    Along each of its axes a component is sinh(a t) / a for standard normal t: a Gaussian as the
+    stretch a goes to 0, and heavier in the tails as it grows.
+    """
+
+    shares: np.ndarray  # (components, subjects)
+    means: np.ndarray  # (components, subjects, effects)
+    factors: np.ndarray  # (components, subjects, effects, effects): the precisions' Cholesky factors
+    stretches: np.ndarray  # (components, subjects, effects)
+
+    def points(self, nodes: np.ndarray) -> np.ndarray:
+        """Standard normal (nodes, effects, subjects), on the first component, then on the next."""
+        stretch = self.stretches[..., None]
+        offsets = np.linalg.inv(self.factors).mT @ (np.sinh(stretch * nodes.T) / stretch)
+        moved = self.means[..., None] + offsets
+        return np.ascontiguousarray(np.concatenate(moved.transpose(0, 3, 2, 1)))
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """At (nodes, effects, subjects), without the power of 2 pi."""
+        total = np.full(points[:, 0].shape, -np.inf)
+        for share, mean, factor, stretch in zip(*self, strict=True):
+            bent = stretch[..., None] * (factor.mT @ (points.T - mean[..., None]))
+            squares = (np.arcsinh(bent) / stretch[..., None]) ** 2 + np.log1p(bent**2)
+            height = np.log(share) + np.log(np.einsum("nii->ni", factor)).sum(axis=1)
+            total = np.logaddexp(total, height - squares.sum(axis=1).T / 2)
+        return total
+
+    def log_weights(self, rule: Rule, points: np.ndarray) -> np.ndarray:
+        """Of the rule's `points`, for an integral over the whole space."""
+        by_component = np.log(self.shares)[:, None] + rule.log_weights[:, None]
+        return np.concatenate(by_component) - self.log_density(points)
 
 
 @dataclass(frozen=True)
@@ -69,8 +104,20 @@ class Quadrature:
 
 
 def grid(kind: str, effects: int, size: int) -> Rule:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(size)
-    index = np.array(list(itertools.product(range(size), repeat=effects)))
+    return _product(kind, effects, *np.polynomial.hermite_e.hermegauss(size))
+
+
+def evened(rule: Rule) -> Rule:
+    """A large grid, evenly spaced over 6 SDs a side. Gauss-Hermite spends most nodes further out."""
+    count, effects, _ = rule.nodes.shape
+    if rule.kind != "adaptive" or count < 15**effects:
+        return rule
+    nodes = np.linspace(-6, 6, round(count ** (1 / effects)))
+    return _product(rule.kind, effects, nodes, np.exp(-(nodes**2) / 2))
+
+
+def _product(kind: str, effects: int, nodes: np.ndarray, weights: np.ndarray) -> Rule:
+    index = np.array(list(itertools.product(range(len(nodes)), repeat=effects)))
     return Rule(kind, nodes[index][..., None], np.log(weights / weights.sum())[index].sum(axis=1))
 
 

@@ -1,6 +1,6 @@
 """Which subject each term of a model's density belongs to, found by probing the graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,13 @@ class Probe(NamedTuple):
     shifted: Point  # other values of the random effects
 
 
+def halves(count: int) -> Iterator[np.ndarray]:
+    """Those with a 1, then a 0, in each binary digit of their index. Some half parts any two."""
+    for digit in range(max(1, (count - 1).bit_length())):
+        yield (is_one := (np.arange(count) >> digit) & 1 == 1)
+        yield ~is_one
+
+
 def find_owners(
     model: pm.Model,
     factors: Sequence[Factor],
@@ -33,21 +40,20 @@ def find_owners(
     under both couples subjects.
     """
     evaluate = point_function(model, [factor.terms.ravel() for factor in factors])
-    subjects = np.arange(len(probes[0].point[effects[0].name]))
+    count = len(probes[0].point[effects[0].name])
     ones: list = [np.where(owner == NOBODY, 0, owner) for owner in known] or [0] * len(factors)
     zeros: list = [np.where(owner == NOBODY, 0, ~owner) for owner in known] or [0] * len(factors)
     for point, shifted in probes:
         before = evaluate(point)
-        for digit in range(max(1, int(subjects[-1]).bit_length())):
-            for seen, bit in (ones, 1), (zeros, 0):
-                chosen = (subjects >> digit) & 1 == bit
-                moved = {
-                    name: np.where(chosen, value.T, point[name].T).T.astype(point[name].dtype)
-                    for name, value in shifted.items()
-                }
-                for k, (old, new) in enumerate(zip(before, evaluate(point | moved), strict=True)):
-                    changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
-                    seen[k] = seen[k] | (changed.astype(np.int64) << digit)
+        for half, chosen in enumerate(halves(count)):
+            digit, seen = half // 2, zeros if half % 2 else ones
+            moved = {
+                name: np.where(chosen, value.T, point[name].T).T.astype(point[name].dtype)
+                for name, value in shifted.items()
+            }
+            for k, (old, new) in enumerate(zip(before, evaluate(point | moved), strict=True)):
+                changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
+                seen[k] = seen[k] | (changed.astype(np.int64) << digit)
 
     for factor, one, zero in zip(factors, ones, zeros, strict=True):
         if (one & zero).any():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pymc_jm.density.differences import inverse_curvature_root
-from pymc_jm.density.integral import Integral, weighted_states
+from pymc_jm.density.integral import Integral, confirm_independence, weighted_states
 from pymc_jm.density.newton import newton_step
 from pymc_jm.density.quadrature import MAX_NODES, MAX_VALUES, Rule, monte_carlo
 from pymc_jm.density.target import Target
@@ -44,9 +44,9 @@ def effects_at(integral: Integral, x: np.ndarray, u: np.ndarray) -> np.ndarray:
 
 
 def e_step(integral: Integral, x: np.ndarray, rule: Rule) -> EStep:
-    if len(rule.nodes) * np.prod(integral.target.shape) > MAX_VALUES:
-        raise ModelError(f"An E-step with {rule} is too large to hold. Use fewer, or method='direct'.")
     integral.adapt(x, rule)
+    if integral.size(rule) * np.prod(integral.target.shape) > MAX_VALUES:
+        raise ModelError(f"An E-step with {rule} is too large to hold. Use fewer, or method='direct'.")
     integrated = integral(x, rule)
     stored, natural = np.stack([effects_at(integral, x, u) for u in integral.points(rule)], axis=2)
     stored = np.ascontiguousarray(stored.transpose(1, 2, 0))
@@ -71,7 +71,12 @@ class EM:
         self.problem, self.complete, self.accelerate = problem, complete, accelerate
         self._root: np.ndarray | None = None  # of Q's inverse curvature, kept while it serves
 
+    def restart(self) -> None:
+        """Forget Q's curvature, after a change to the penalty."""
+        self._root = None
+
     def m_step(self, y: np.ndarray, expectation: EStep) -> np.ndarray:
+        confirm_independence(self.complete, self.problem.free.x(y), expectation.stored[0])
         objective = self.problem.penalised(expected_log_likelihood(self.complete, expectation))
         state = objective.evaluate(y)
         for _ in range(100):

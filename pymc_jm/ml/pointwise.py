@@ -1,19 +1,66 @@
 """Each subject's marginal log-likelihood at each posterior draw."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from rich.progress import track
 
 from pymc_jm.density.carry import temper_carry
-from pymc_jm.density.integral import Integral
-from pymc_jm.density.quadrature import Quadrature
+from pymc_jm.density.integral import Integral, discrepancy
+from pymc_jm.density.quadrature import Quadrature, Rule
 from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError
 from pymc_jm.ml.parameters import Parameters
 
 TOLERANCE = 0.02
 CHECKED_DRAWS = 5
+
+
+class Plan(NamedTuple):
+    """How to integrate at the draws of one chain."""
+
+    rule: Rule
+    error: float
+    adapts: bool  # whether modes move so much that each draw needs its own nodes
+
+
+def _plan(
+    integral: Integral,
+    locate: Callable[[int], np.ndarray],
+    length: int,
+    quadrature: Quadrature,
+    tolerance: float,
+) -> Plan:
+    """Adapt the nodes in the middle of a chain, and check them as carried to its furthest draws."""
+    ladder, stride = quadrature.ladder(*integral.target.shape), max(1, length // 200)
+    xs = np.array([locate(draw) for draw in range(0, length, stride)])
+    middle = np.median(xs, axis=0)
+    integral.adapt(middle, ladder[0])
+    temper_carry(integral.target, xs)
+    reach = np.nan_to_num(np.abs(xs - middle) / xs.std(axis=0)).max(axis=1)
+    furthest = np.argsort(reach)[-CHECKED_DRAWS:] * stride
+
+    def plan(checks: list[tuple[int, float]], adapts: bool) -> Plan:
+        rungs, errors = zip(*checks, strict=True)
+        return Plan(ladder[0 if quadrature.nodes else max(rungs)], max(errors), adapts)
+
+    carried = plan([integral.refine(locate(draw), ladder, tolerance) for draw in furthest], False)
+    if carried.rule.kind == "prior":
+        return carried
+    # A finer rule cannot show a mode that lies far from its nodes. A fresh search can.
+    checks, gap = [], 0.0
+    for x in map(locate, furthest):
+        if integral.mixture or integral.cover(x):
+            with integral.adapted(x, ladder[0]):
+                checks.append(integral.refine(x, ladder, tolerance))
+                fresh = integral(x, ladder[checks[-1][0]]).by_subject
+            gap = max(gap, discrepancy(fresh, integral(x, carried.rule).by_subject))
+    if checks and max(gap, carried.error) > tolerance + (adapting := plan(checks, True)).error:
+        return adapting
+    return carried
 
 
 def pointwise(
@@ -23,34 +70,28 @@ def pointwise(
     quadrature: Quadrature,
     progressbar: bool,
 ) -> np.ndarray:
-    """Shape (chain, draw, subject). The nodes are adapted once a chain, and carried to each draw."""
-    target, names = integral.target, [rv.name for rv in parameters.rvs]
+    """Shape (chain, draw, subject)."""
+    names = [rv.name for rv in parameters.rvs]
     if missing := [name for name in names if name not in posterior]:
         raise ResultError(f"The posterior lacks {missing}, which the likelihood depends on.")
     draws = {name: posterior[name].transpose("chain", "draw", ...).to_numpy() for name in names}
-    ladder, tolerance = quadrature.ladder(*target.shape), quadrature.tolerance or TOLERANCE
     chains, length = posterior.sizes["chain"], posterior.sizes["draw"]
-    result, worst = np.empty((chains, length, target.shape[1])), 0.0
+    result, worst = np.empty((chains, length, integral.target.shape[1])), 0.0
+    tolerance = quadrature.tolerance or TOLERANCE
 
     def locate(chain: int, draw: int) -> np.ndarray:
-        return target.locate(parameters.point({n: values[chain, draw] for n, values in draws.items()}))[
-            0
-        ]
+        point = parameters.point({name: values[chain, draw] for name, values in draws.items()})
+        return integral.target.locate(point)[0]
 
     order = np.ndindex(chains, length)
     for chain, draw in track(order, "Integrating", chains * length, disable=not progressbar):
         if draw == 0:
-            xs = np.array([locate(chain, k) for k in range(0, length, max(1, length // 200))])
-            middle = np.median(xs, axis=0)
-            integral.adapt(middle, ladder[0])
-            temper_carry(target, xs)
-            # The carry is least accurate at the draws furthest from where it was fitted.
-            reach = np.nan_to_num(np.abs(xs - middle) / xs.std(axis=0)).max(axis=1)
-            furthest = np.argsort(reach)[-CHECKED_DRAWS:] * max(1, length // 200)
-            checks = [integral.refine(locate(chain, k), ladder, tolerance) for k in furthest]
-            rule = ladder[0 if quadrature.nodes else max(rung for rung, _ in checks)]
-            worst = max(worst, *(error for _, error in checks))
-        result[chain, draw] = integral(locate(chain, draw), rule).by_subject
+            plan = _plan(integral, partial(locate, chain), length, quadrature, tolerance)
+            worst = max(worst, plan.error)
+        x = locate(chain, draw)
+        if plan.adapts:
+            integral.adapt(x, plan.rule)
+        result[chain, draw] = integral(x, plan.rule).by_subject
     if not np.isfinite(result).all():
         raise ModelError("The log-likelihood is not finite at some draws. Are they from this model?")
     if not worst < tolerance:

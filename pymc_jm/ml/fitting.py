@@ -12,7 +12,7 @@ from pymc_jm.ml.em import EM, effects_at
 from pymc_jm.ml.information import Information, curvature, observed_information
 from pymc_jm.ml.parameters import Objective, Parameters
 from pymc_jm.ml.problem import Problem
-from pymc_jm.ml.result import MLFit, tabulate
+from pymc_jm.ml.result import Laplace, MLFit, tabulate
 
 TOLERANCE = 0.005
 MAX_DISTANCE = 0.2  # from the optimum, in standard errors
@@ -40,9 +40,18 @@ def fit(
         accurate, error = integral.refine(free.x(y), ladder[lowest:], tolerance)
         return 0 if quadrature.nodes else max(rung, lowest + accurate), error
 
+    smoothing = problem.smoothing
+    if em is None:
+        y, root = direct.approach(problem, ladder, iterations)
+    if smoothing and not smoothing.is_settled:
+        if em:
+            y = em.run(y, ladder[0], iterations)
+            em.restart()
+        y, root = direct.settle_smoothing(problem, y, ladder)
+        problem.history.clear()  # it was of another penalty
+
     improve: Callable[[np.ndarray, Rule], np.ndarray]
     if em is None:
-        y, root = direct.approach(problem, ladder[0], iterations)
         improve = lambda y, rule: direct.maximise(problem, y, root, rule)  # noqa: E731
     elif rng is None:
         improve = lambda y, rule: em.run(y, rule, iterations)  # noqa: E731
@@ -62,7 +71,8 @@ def fit(
     objective = problem.objective(cheap[-1])
     if em is not None:
         root = inverse_curvature_root(objective, objective.evaluate(y))
-    information = observed_information(objective, y, root)
+    stiffness = smoothing.matrix if smoothing else np.zeros_like(root)
+    information = observed_information(objective, y, root, stiffness)
     gradient = problem.objective(rule).evaluate(y).gradient
     distance = np.sqrt(np.abs(gradient @ information.covariance @ gradient))
     estimates, at_boundary, unidentified = tabulate(parameters, free, y, information)
@@ -72,6 +82,8 @@ def fit(
             f"The search stopped about {max(distance, noise):.2g} standard errors from the maximum. "
             "Go on with `start=fit.values`, a larger `max_iterations`, or method='direct'."
         )
+    if smoothing and not smoothing.is_settled:
+        problems.append(f"The estimate of {list(smoothing.precisions.values)} did not settle. Fix it.")
     if at_boundary:
         problems.append(
             f"The maximum is at the boundary for {at_boundary}: a variance of 0, a correlation of 1 or "
@@ -89,7 +101,12 @@ def fit(
         )
     x = free.x(y)
     integrated = integral(x, rule)
-    values = parameters.at(x)
+    values, mixture = parameters.at(x), integral.mixture
+    laplace = None
+    if smoothing:
+        values |= smoothing.precisions.values
+        added, removed = smoothing.integrated_out(y, information.matrix)
+        laplace = Laplace(integrated.total + added, len(y) - removed)
     return MLFit(
         estimates=estimates,
         values={rv.name: values[rv.name] for rv in parameters.rvs},
@@ -100,8 +117,9 @@ def fit(
         random_effects=_empirical_bayes(problem, x, rule, integrated.weights),
         problems=problems,
         history=np.array(problem.history),
-        quadrature=str(rule),
+        quadrature=str(rule) + (f", for {len(mixture.shares)} mode(s)" if mixture else ""),
         integration_error=error,
+        laplace=laplace,
     )
 
 

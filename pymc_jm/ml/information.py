@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import eigh
 
 from pymc_jm.ml.parameters import Objective
 
@@ -39,8 +40,13 @@ def curvature(objective: Objective, y: np.ndarray, steps: np.ndarray) -> tuple[n
     return (matrix + matrix.T) / 2, np.diagonal(up + down) / 2
 
 
-def observed_information(objective: Objective, y: np.ndarray, root: np.ndarray) -> Information:
-    """`root` is a rough inverse curvature's, which sets the differences' lengths."""
+def observed_information(
+    objective: Objective, y: np.ndarray, root: np.ndarray, penalty: np.ndarray
+) -> Information:
+    """`root` is a rough inverse curvature's, which sets the differences' lengths.
+
+    `penalty` is the part of the curvature that comes from smoothing.
+    """
     state = objective.evaluate(y)
     steps = SPOKE / np.linalg.norm(np.linalg.inv(root), axis=0)
     matrix, middle = curvature(objective, y, steps)
@@ -50,10 +56,17 @@ def observed_information(objective: Objective, y: np.ndarray, root: np.ndarray) 
     is_flat = objective.is_logarithmic & ~(diagonal > 1 / MAX_SKEW**2)
     at_boundary = is_flat | (skew > MAX_SKEW)
     unidentified = ~at_boundary & ~(diagonal > 0)
-    inside = np.flatnonzero(~at_boundary & ~unidentified)
-    unit = diagonal[inside] ** -0.5
-    values, vectors = np.linalg.eigh(
-        np.nan_to_num(matrix[np.ix_(inside, inside)]) * np.outer(unit, unit)
-    )
-    unidentified[inside] = (np.abs(vectors[:, values < SINGULAR]) > 0.05).any(axis=1)
-    return Information(np.nan_to_num(matrix), steps, at_boundary, unidentified)
+    inside = ~at_boundary & ~unidentified
+    block, matrix = np.ix_(inside, inside), np.nan_to_num(matrix)
+    if inside.any():
+        unidentified[inside] = _in_flat_direction(matrix[block], penalty[block])
+    return Information(matrix, steps, at_boundary, unidentified)
+
+
+def _in_flat_direction(matrix: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+    """A stiff penalty swells the diagonal, so flatness is judged by the likelihood's own part of it."""
+    unit = np.diagonal(matrix) ** -0.5
+    matrix, penalty = (m * np.outer(unit, unit) for m in (matrix, penalty))
+    values, vectors = eigh(matrix, penalty + np.diag((1 - np.diagonal(penalty)).clip(1e-9)))
+    flat = vectors[:, values < SINGULAR]
+    return (np.abs(flat) > 0.05 * np.linalg.norm(flat, axis=0)).any(axis=1)

@@ -24,10 +24,11 @@ from pymc_jm.errors import ConvergenceWarning, ModelError
 from pymc_jm.ml import em, fitting
 from pymc_jm.ml.attribution import attribute
 from pymc_jm.ml.factors import likelihood_factors, named, parameters_of
-from pymc_jm.ml.parameters import Free, Parameters
+from pymc_jm.ml.parameters import Free, Objective, Parameters
 from pymc_jm.ml.pointwise import pointwise
 from pymc_jm.ml.problem import Problem
 from pymc_jm.ml.result import MLFit
+from pymc_jm.ml.smoothing import Precisions, Smoothing
 
 METHODS = ("direct", "em", "mcem")
 AUTOMATIC = Quadrature()
@@ -45,7 +46,10 @@ class MarginalLikelihood:
         As for `jm.steps`.
     likelihood, priors, penalties
         Every `Potential` must be in one of these. Priors are left out. Penalties are added when
-        maximising, with variables that only they use, such as a smoothing precision, held fixed.
+        maximising, with variables that only they use held fixed, unless named in `smoothing`.
+    smoothing
+        Precisions that `fit` estimates, with the coefficients integrated out. Each element must
+        multiply a quadratic penalty, as in `-precision * roughness / 2`.
     subject_index
         By a factor's name, the subject position of each of its rows. The pointwise log-likelihood
         needs it for rows that no random effect changes, unless there is exactly one per subject.
@@ -58,6 +62,7 @@ class MarginalLikelihood:
         likelihood: Variables = (),
         priors: Variables = (),
         penalties: Variables = (),
+        smoothing: Variables = (),
         subject_index: Mapping[str, ArrayLike] | None = None,
         model: pm.Model | None = None,
     ) -> None:
@@ -83,8 +88,12 @@ class MarginalLikelihood:
             and any(depends_on(f.terms, [model.rvs_to_values[rv]]) for f in self._factors + penalty)
         ]
         self._integral = Integral(self._target(self._effects, Selection(self._factors, self._held)))
-        self._penalty = self._target(None, Selection(penalty, self._held)) if penalty else None
         self._parameters = Parameters(model, self._integral.target)
+        only_penalising = [rv for rv in parameters_of(model, penalties) if rv not in self._rvs]
+        self._precisions = Precisions(model, named(model, smoothing, only_penalising))
+        self._precisions.values = self._parameters.overridden({})[0]
+        penalty = factors_of(model, [self._precisions.put_in(p) for p in penalties])
+        self._penalty = self._target(None, Selection(penalty, self._held)) if penalty else None
 
     def _target(self, effects: Variables | None, selection: Selection) -> Target:
         return Target(self.model, self._rvs, effects, scale="unconstrained", selection=selection)
@@ -101,11 +110,20 @@ class MarginalLikelihood:
             yield
 
     def _problem(self, start: Mapping[str, Any], fixed: Mapping[str, Any]) -> Problem:
-        x = self._parameters.locate({k: v for k, v in start.items() if k not in fixed} | dict(fixed))
+        given = {k: v for k, v in start.items() if k not in fixed} | dict(fixed)
+        x = self._parameters.locate(given)
+        self._precisions.values = self._parameters.overridden(given)[0]
         if self._penalty:
             self._penalty.rest = self._integral.target.rest
         free = Free(self._parameters, x, self._parameters.overridden(fixed)[1])
         return Problem(self._integral, self._penalty, free)
+
+    def _smoothing(self, problem: Problem, fixed: Mapping[str, Any]) -> Smoothing | None:
+        labels = [label for name in self._precisions.values for label in self._parameters.labels[name]]
+        if not labels:
+            return None
+        is_free = ~np.isin(labels, self._parameters.overridden(fixed)[1])
+        return Smoothing(self._precisions, Objective(problem.free, problem.penalty), is_free)
 
     def _em(self, problem: Problem, accelerate: bool) -> em.EM:
         self._complete.follow_data()
@@ -138,6 +156,7 @@ class MarginalLikelihood:
             raise ModelError(f"`method` must be one of {METHODS}, and `max_iterations` positive.")
         with self._computing():
             problem = self._problem(start or {}, fixed or {})
+            problem.smoothing = self._smoothing(problem, fixed or {})
             result = fitting.fit(
                 problem,
                 self._parameters,
@@ -155,6 +174,7 @@ class MarginalLikelihood:
         with self._computing():
             x = self._parameters.locate(values)
             ladder, rung = quadrature.ladder(*self._integral.target.shape), 0
+            self._integral.confirm_independence(x)
             if not quadrature.nodes:
                 self._integral.adapt(x, ladder[0])
                 rung = self._integral.refine(x, ladder, quadrature.tolerance or fitting.TOLERANCE)[0]
@@ -204,7 +224,7 @@ class MarginalLikelihood:
 
 def _split(options: dict[str, Any]) -> dict[str, Any]:
     """Take the arguments of `MarginalLikelihood` out of the options."""
-    names = "likelihood", "priors", "penalties", "subject_index", "model"
+    names = "likelihood", "priors", "penalties", "smoothing", "subject_index", "model"
     return {name: options.pop(name) for name in names if name in options}
 
 

@@ -9,6 +9,7 @@ from pymc_jm.density.integral import Integral
 from pymc_jm.density.quadrature import Rule
 from pymc_jm.density.target import State, Target
 from pymc_jm.ml.parameters import Free, Objective
+from pymc_jm.ml.smoothing import Smoothing
 
 type Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -17,6 +18,7 @@ class Problem:
     def __init__(self, integral: Integral, penalty: Target | None, free: Free) -> None:
         self.integral, self._penalty, self.free = integral, penalty, free
         self.history: list[float] = []  # of the penalised log-likelihood
+        self.smoothing: Smoothing | None = None
 
     def penalty(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         if self._penalty is None:

@@ -20,6 +20,13 @@ class LikelihoodRatio(NamedTuple):
     p_value: float
 
 
+class Laplace(NamedTuple):
+    """The likelihood with the penalised directions integrated out, and the parameters left in it."""
+
+    log_likelihood: float
+    df: float
+
+
 @dataclass(frozen=True, repr=False)
 class MLFit:
     """Estimates by maximum likelihood, with the random effects integrated out.
@@ -42,6 +49,8 @@ class MLFit:
         The log-likelihood, with any penalty, at each iteration.
     integration_error
         How much a finer rule than `quadrature` changes the log-likelihood, over sqrt(subjects).
+    laplace
+        With `smoothing`, the `log_likelihood` that it maximises, and that one's `df`.
     """
 
     estimates: pd.DataFrame
@@ -55,6 +64,7 @@ class MLFit:
     history: np.ndarray
     quadrature: str
     integration_error: float
+    laplace: Laplace | None = None
 
     @property
     def converged(self) -> bool:
@@ -70,16 +80,20 @@ class MLFit:
         return -2 * self.log_likelihood + np.log(self.subjects) * self.df
 
     def likelihood_ratio_test(self, null: "MLFit") -> LikelihoodRatio:
-        """Test this fit against a nested one of the same data, by the chi-squared distribution."""
+        """Test this fit against a nested one of the same data, by the chi-squared distribution.
+
+        Smoothed coefficients are integrated out, so the two fits may differ in their smoothing.
+        """
         if problems := self.problems + null.problems:
             raise ResultError(f"The test needs two clean fits. {' '.join(problems)}")
-        statistic, df = 2 * (self.log_likelihood - null.log_likelihood), self.df - null.df
+        full, nested = self.laplace or self, null.laplace or null
+        statistic, df = 2 * (full.log_likelihood - nested.log_likelihood), full.df - nested.df
         if self.subjects != null.subjects or df < 0.5 or statistic < -0.5:
             raise ResultError(
                 "The null must be a special case of this model, on the same data, but it has "
-                f"{null.subjects} subjects, {null.df:.1f} degrees of freedom and log-likelihood "
-                f"{null.log_likelihood:.2f}, against {self.subjects}, {self.df:.1f} and "
-                f"{self.log_likelihood:.2f}."
+                f"{null.subjects} subjects, {nested.df:.1f} degrees of freedom and log-likelihood "
+                f"{nested.log_likelihood:.2f}, against {self.subjects}, {full.df:.1f} and "
+                f"{full.log_likelihood:.2f}."
             )
         return LikelihoodRatio(max(statistic, 0.0), df, float(stats.chi2.sf(statistic, df)))
 

@@ -205,6 +205,7 @@ class MarginalLikelihood:
         ----------
         given
             Likelihood factors to condition on. Given the markers, what is left is the event part.
+            It ends in an extra entry of 0, so that `az.compare` refuses it beside a joint part.
         """
         target, posterior = self._integral.target, idata["posterior"].to_dataset()
         arguments = self._integral, self._parameters, posterior, quadrature, progressbar
@@ -215,11 +216,23 @@ class MarginalLikelihood:
                 with target.restricted(conditions + self._effects):
                     values -= pointwise(*arguments)
         dim = (self.model.named_vars_to_dims.get(self._effects[0].name) or ["subject"])[0]
-        coords: dict[str, Any] = {"chain": posterior["chain"], "draw": posterior["draw"]}
-        coords[dim] = list(self.model.coords.get(dim) or range(values.shape[-1]))
+        labels = list(self.model.coords.get(dim) or range(values.shape[-1]))
+        if conditions:
+            values, labels = _with_blank(values, labels)
+        coords = {"chain": posterior["chain"], "draw": posterior["draw"], dim: labels}
         name = "conditional" if conditions else "joint"
         idata["log_likelihood"] = xr.Dataset({name: (list(coords), values)}, coords)
         return idata
+
+
+def _with_blank(values: np.ndarray, labels: list[Any]) -> tuple[np.ndarray, list[Any]]:
+    """With one more entry that adds nothing. Their number is all that `az.compare` checks."""
+    chains, draws, _ = values.shape
+    blank = np.linspace(0, -1e-9, chains * draws)  # ArviZ cannot fit a tail to equal values
+    values = np.dstack([values, blank.reshape(chains, draws)])
+    if np.asarray(labels).dtype.kind in "iuf":
+        return values, [*labels, min(0, *labels) - 1]
+    return values, [*map(str, labels), "(blank)"]
 
 
 def _split(options: dict[str, Any]) -> dict[str, Any]:

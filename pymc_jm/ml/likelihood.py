@@ -207,6 +207,8 @@ class MarginalLikelihood:
             Likelihood factors to condition on. Given the markers, what is left is the event part.
             It ends in an extra entry of 0, so that `az.compare` refuses it beside a joint part.
         """
+        # ArviZ reads files lazily, and saving over one would destroy all that is still unread.
+        idata.load().close()
         target, posterior = self._integral.target, idata["posterior"].to_dataset()
         arguments = self._integral, self._parameters, posterior, quadrature, progressbar
         with self._computing():

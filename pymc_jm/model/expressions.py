@@ -80,8 +80,8 @@ def _as_identifier(column: Name) -> str:
 def _function(name: str) -> Any:
     if name.rpartition(".")[2] in OF_ALL_ROWS:
         raise ValueError(
-            f"with {name.lstrip('.')}(), a row's value depends on the other rows, so it has none for new "
-            "subjects or times. Use `center(x)`, `scale(x)`, `pmax` or `pmin`, or add a column."
+            f"with {name.lstrip('.')}(), a row's value depends on the other rows, so new rows have "
+            "none. Use `center(x)`, `scale(x)`, `pmax` or `pmin`, or add a column."
         )
     if name not in FUNCTIONS:
         known = ", ".join(

@@ -145,10 +145,14 @@ def marker_factors(spec: Specification, model: pm.Model) -> list[str]:
 
 def likelihood_of(spec: Specification, model: pm.Model) -> dict[str, Any]:
     """What `MarginalLikelihood` must be told about a built model."""
-    penalties = []
-    for name in spec.events:
-        if f"{name}_smoothing" in model.named_vars:
-            roughness = (pt.diff(model[f"{name}_log_baseline"], 2) ** 2).sum(-1)
-            penalties.append(-model[f"{name}_smoothing"] * roughness / 2)
+    smoothed = [name for name in spec.events if f"{name}_smoothing" in model.named_vars]
+    penalties = [
+        -model[f"{name}_smoothing"] * (pt.diff(model[f"{name}_log_baseline"], 2) ** 2).sum(-1) / 2
+        for name in smoothed
+    ]
     names = marker_factors(spec, model) + [f"{name}_likelihood" for name in spec.events]
-    return {"likelihood": names, "penalties": penalties}
+    return {
+        "likelihood": names,
+        "penalties": penalties,
+        "smoothing": [f"{n}_smoothing" for n in smoothed],
+    }

@@ -58,8 +58,8 @@ def check_labels(expressions: Iterable[str | None], tables: Collection[Table]) -
             if not (seen and (absent := [x for x in labels if as_text(x) not in seen])):
                 continue
             problem = (
-                f"`{text}` compares column {column!r} with {', '.join(map(repr, absent))}, which it never "
-                f"is: its values are {sorted(seen)[:8]}. Use those."
+                f"`{text}` compares column {column!r} with {', '.join(map(repr, absent))}, which "
+                f"it never is: its values are {sorted(seen)[:8]}. Use those."
             )
             if len(absent) == len(labels):
                 raise DataError(problem)

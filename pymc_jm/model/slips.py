@@ -65,7 +65,7 @@ def _two_clocks(spec: Specification) -> Iterator[str]:
     )
     shares = ((last - entry) / (end - entry))[end > entry]
     if (last < entry).mean() > 0.9:
-        yield f"{facts}, so they seem to count from different origins. Count visits on the events' clock."
+        yield f"{facts}, so they seem to count from different origins. Put visits on the events' clock."
     elif shares.quantile(0.99) < 1 / UNIT_RATIO or shares[shares > 0].quantile(0.25) > UNIT_RATIO:
         yield f"{facts}, so they seem to be in different units. Convert one to the unit of the other."
 
@@ -157,13 +157,13 @@ def _repeated_visits(marker: MarkerModel, spec: Specification) -> Iterator[str]:
     chance = ((np.diff(y)[later] == 0).sum() + 1) / (later.sum() + 2)
     if copies > 0.98 * len(table) and stats.binom.sf(copies - 1, len(table), chance) < CHANCE:
         yield f"{where}, and they are copies, as a merge can make. Keep one of each."
-    elif not marker.is_discrete and len(table) > max(30, visits.ngroups / 2):
-        # Replicates differ much less within a visit than between visits and subjects.
-        if table["size"].mean() * table["mean"].var() < 1.25 * table["var"].mean():
-            yield (
-                f"{where}, which differ as much as subjects do. If {marker.response_columns[0]!r} pools "
-                "several tests, give each a column, or pass `visits` as a dict of tables by marker."
-            )
+    # Replicates differ much less within a visit than between visits and subjects.
+    is_usual = not marker.is_discrete and len(table) > max(30, visits.ngroups / 2)
+    if is_usual and table["size"].mean() * table["mean"].var() < 1.25 * table["var"].mean():
+        yield (
+            f"{where}, which differ as much as subjects do. If {marker.response_columns[0]!r} pools "
+            "several tests, give each a column, or pass `visits` as a dict of tables by marker."
+        )
 
 
 def _no_last_interval(event: EventModel) -> Iterator[str]:
@@ -172,7 +172,7 @@ def _no_last_interval(event: EventModel) -> Iterator[str]:
     if event.options.recurrent and len(last.stop) >= 5 and last.happened.mean() > 0.9:
         yield (
             f"The rows of {event.name!r} end in an event, at `{event.formula.stop}`, in "
-            f"{last.rows.locate(last.happened)}, so the time at risk after it is lost. Add an event-free "
+            f"{last.rows.locate(last.happened)}, so the time at risk after it is lost. Add a censored "
             "row to the end of each subject's follow-up, also for subjects with no event."
         )
 
@@ -195,8 +195,8 @@ def _lost_transitions(spec: Specification) -> Iterator[str]:
         if len(lost):
             yield (
                 f"The table of {name!r} has no row for {len(lost)} subjects who were in state "
-                f"{course.states[state]!r}, such as {spec.ids[lost[:5]].tolist()}, so their time at risk "
-                "is lost. Give each a row for its stay, with no event if it left another way or not at all."
+                f"{course.states[state]!r}, such as {spec.ids[lost[:5]].tolist()}, so their time at "
+                "risk is lost. Give each a row for its stay, censored unless it left this way."
             )
 
 
@@ -204,8 +204,8 @@ def _carried_back(spec: Specification) -> Iterator[str]:
     for column, (subjects, share) in spec.carried_back.items():
         if share > MAX_CARRIED_BACK:
             yield (
-                f"Covariate {column!r} is first recorded after entry for {subjects} subjects, so a later "
-                f"value stands for {share:.0%} of the time at risk. Add each one's value at entry."
+                f"Covariate {column!r} is first recorded after entry for {subjects} subjects, so a "
+                f"later value stands for {share:.0%} of the time at risk. Add each one's value at entry."
             )
 
 

@@ -189,7 +189,7 @@ class Specification:
 
     @property
     def carried_back(self) -> dict[str, tuple[int, float]]:
-        """By covariate: how many subjects have no value until after entry, and that share of the time."""
+        """By covariate: how many subjects have no value at entry, and for what share of the time."""
         end, found = self.cohort.end, {}
         entry = entry_times({name: event.spells for name, event in self.events.items()}, len(end))
         for column, history in self.cohort.histories.items():

@@ -19,9 +19,7 @@ def in_words(spec: Specification, priors: Priors) -> str:
     cohort, course = spec.cohort, spec.course
     lines = [f"Joint model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}"]
     entry = entry_times({name: event.spells for name, event in spec.events.items()}, len(spec.ids))
-    lines += [
-        f"  visits {_range(cohort.visit_times)}; entry {_range(entry)}; follow-up ends {_range(cohort.end)}"
-    ]
+    lines += [f"  visits {_range(cohort.visit_times)}; entry {_range(entry)}; exit {_range(cohort.end)}"]
     lines += ["", "Markers"]
     for marker in spec.markers.values():
         lines += _marker_lines(marker, spec)

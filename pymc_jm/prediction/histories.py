@@ -22,14 +22,14 @@ from pymc_jm.model.follow_up import (
 from pymc_jm.model.options import check_choice
 from pymc_jm.model.reading import (
     check_columns,
-    with_transitions_columns,
     linked_tables,
     subjects_of_long_table,
     timed_visits,
+    with_transitions_columns,
 )
+from pymc_jm.model.slips import warn_if_far_outside
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.tables import MARKER, Table, joined_by_marker, refuse_lookalikes
-from pymc_jm.model.slips import warn_if_far_outside
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Histories:
         return whole if own.origin is None else whole.restarting()
 
     def stays(self, name: str, subject: np.ndarray, start: np.ndarray, stop: np.ndarray) -> Spells:
-        """Event-free intervals of a transition, with any covariates of each subject's latest row of it."""
+        """Event-free intervals of a transition, with any covariates of each subject's last row."""
         own, rows = self.spells[name], self.cohort.subjects[subject]
         columns = [column for column in self.course.predictors[name] if column in own.rows.frame]
         frame = rows.frame[[]]

@@ -93,7 +93,7 @@ def labels_for(
         ]
         picked[rows[np.all(agrees, axis=0)]] = k
     for outcome in np.unique(outcomes[picked < 0]):
-        # An event past the limit in `dead & years < 10` is written as the others are, and so is censored.
+        # An event past the limit in `dead & years < 10` is written like the rest, and so censored.
         if not (alike := picked[(outcomes == outcome) & (picked >= 0)]).size:
             raise DataError(f"No row shows how to write each outcome of {list(conditions.values())}.")
         picked[(outcomes == outcome) & (picked < 0)] = alike.min()

@@ -30,13 +30,13 @@ def association_design(
     """The rows that give the association at each time, as a design's rows give the value."""
     time, held_at = (np.maximum(t - association.lag, 0) for t in (time, held_at))
     since = np.maximum(time - association.window, 0)
+    breaks = predictor.breaks(cohort, time.max(initial=0))  # it also refuses a factor of time
 
     def at(times: np.ndarray) -> np.ndarray:
         return predictor.design(cohort, subject, times, held_at)
 
     if association.kind in ("value", "sd") or not len(time):
         return at(time)
-    breaks = predictor.breaks(cohort, time.max())
 
     def stencil(step: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """The middle and step of a difference that crosses no break."""

@@ -266,7 +266,7 @@ class NewTables:
         columns = [column for column in fitted if column != MARKER]
         if MARKER in table.frame:  # a marker with no rows yet brings no columns
             table = table.with_frame(
-                table.frame.reindex(columns=table.frame.columns.union(self._responses))
+                table.frame.reindex(columns=table.frame.columns.union(sorted(set(self._responses))))
             )
         check_columns("the model", columns, [table])
         times = table.cleaned([time]).frame[time]

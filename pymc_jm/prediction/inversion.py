@@ -78,7 +78,7 @@ def labels_for(
     """
     names = [name for name in column_names(*conditions.values()) if name not in held]
     # In case every example has an event, 0 or "censored" is the last choice.
-    spare = {name: 0.0 if examples[name].dtype.kind in "fb" else "censored" for name in names}
+    spare = {name: {"f": 0.0, "b": False}.get(examples[name].dtype.kind, "censored") for name in names}
     seen = examples[names].value_counts().index.to_frame(index=False)
     choices = pd.concat([seen, pd.DataFrame([spare])], ignore_index=True)
     picked = np.full(len(outcomes), -1)

@@ -147,7 +147,9 @@ def steep_model(n=300):
     rng = np.random.default_rng(0)
     time = np.where(rng.random(n) < 0.5, rng.exponential(0.05, n), 6)
     subjects = pd.DataFrame({"id": range(n), "end": time, "dead": time < 6})
-    visits = pd.DataFrame({"id": np.repeat(range(n), 2), "t": 0.0, "y": rng.normal(size=2 * n)})
+    visits = pd.DataFrame(
+        {"id": np.repeat(range(n), 2), "t": np.tile([0, 1e-6], n), "y": rng.normal(size=2 * n)}
+    )
     event = jm.Event("Surv(end, dead) ~ t", baseline="exponential", nodes=4)
     flat = dict.fromkeys(["death_gamma", "death_log_baseline"], pm.Normal.dist(0, 1000))
     return joint(visits, subjects, "y ~ 1 + (1 | id)", event, priors=flat), subjects

@@ -12,7 +12,7 @@ import xarray as xr
 from lifelines import WeibullAFTFitter
 from scipy import stats
 from scipy.special import logsumexp
-from support import LIMIT, joint, needs_shared, trial
+from support import LIMIT, SHARED, joint, needs_shared, trial
 
 import pymc_jm as jm
 
@@ -41,7 +41,8 @@ def test_no_association_is_two_separate_models(separate):
     fit = pbc("age + value(bili)", baseline="weibull").fit_ml(fixed={"death_alpha": 0})
     assert fit.converged
     assert fit.df == 9
-    assert fit.log_likelihood == pytest.approx(mixed.llf + weibull.log_likelihood_, abs=1e-3)
+    measured = mixed.llf - np.log(VISITS["bili"]).sum()  # the density of bili, from that of its log
+    assert fit.log_likelihood == pytest.approx(measured + weibull.log_likelihood_, abs=1e-3)
     shape, sd = np.exp(weibull.params_["rho_", "Intercept"]), np.sqrt(np.diag(mixed.cov_re))
     expected = {
         "bili_beta[Intercept]": mixed.params["Intercept"],
@@ -74,6 +75,7 @@ def test_pointwise_log_likelihood_without_association(separate):
         covariance = design @ mixed.cov_re.to_numpy() @ design.T + mixed.scale * np.eye(len(rows))
         markers.append(
             stats.multivariate_normal(design @ mixed.fe_params, covariance).logpdf(np.log(rows["bili"]))
+            - np.log(rows["bili"]).sum()
         )
     scale = np.exp(
         weibull.params_["lambda_", "Intercept"] + weibull.params_["lambda_", "age"] * SUBJECTS["age"]
@@ -124,6 +126,8 @@ JM = {
 @pytest.mark.parametrize("name", JM)
 def test_agrees_with_jm(name):
     log_likelihood, estimates, errors, (sigma, d11, d21, d22) = JM[name]
+    if name == "pbc":  # JM's is the density of log bilirubin
+        log_likelihood -= np.log(pd.read_csv(SHARED / "data" / "pbc_visits.csv")["serBilir"]).sum()
     fit = WORKLOADS["reference_workloads"]()[name].built(baseline="weibull").fit_ml()
     table = fit.estimates[["estimate", "se"]]
     ours = pd.concat(

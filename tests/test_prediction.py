@@ -213,9 +213,9 @@ def test_refusals(model, idata, options, message):
 
 def test_added_terms_of_the_effects_are_refused():
     model = joint(V, S)
-    idata = as_result(model, [prior_point(model)[1]])
     with model.pymc as pymc:
         pm.Normal("extra", pymc["b"][:, 0], observed=np.zeros(30))
+    idata = as_result(model, [prior_point(model)[1]])
     with pytest.raises(jm.ModelError, match="ignore \\['extra'\\]"):
         model.predict_event(idata, landmark=2, times=[3])
 

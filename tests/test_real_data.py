@@ -33,7 +33,7 @@ def quadrature_shift(model, finer, idata):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", WORKLOADS["FORMULAS"])
+@pytest.mark.parametrize("name", [*WORKLOADS["FORMULAS"], "boundary", "small", "sim5000"])
 def test_reference_model(name):
     build = WORKLOADS["reference_workloads"]()[name].built
     model = build()
@@ -48,7 +48,7 @@ def test_reference_model(name):
         else:
             ours = means["random_sd" if kind == "chol" else f"{submodel}_{kind}"].to_numpy().ravel()
         gaps.append(abs(ours[int(index)] - row["mean"]) / row["sd"])
-    shift = quadrature_shift(model, build(nodes=28), idata)
+    shift = quadrature_shift(model, build(nodes=28), idata) if "b" in idata.posterior else 0
     print(name, table["r_hat"].max(), table["ess_bulk"].min(), max(gaps), shift)
     assert table["r_hat"].max() <= 1.01
     assert table["ess_bulk"].min() >= 1000
@@ -69,7 +69,7 @@ def test_quadrature_with_spline_trajectories(baseline):
             subjects=subjects,
             time="year",
         )
-        for nodes in (7, 28)
+        for nodes in (None, 28)
     )
     print(baseline, shift := quadrature_shift(model, finer, model.fit(**QUICK)))
     assert shift < 0.05

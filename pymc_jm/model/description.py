@@ -73,7 +73,8 @@ def _describe_event(event: EventModel) -> dict[str, Any]:
 def _options_given(event: EventModel) -> dict[str, Any]:
     """A stored choice may take the place of a default, but not if it was itself the user's."""
     options = event.options
-    return {"knots": options.knots is not None, "centre": sorted(options.centre), "ties": options.ties}
+    centre = {label: event.centre[label] for label in options.centre}
+    return {"knots": options.knots is not None, "centre": centre, "ties": options.ties}
 
 
 def describe(spec: Specification, priors: Priors) -> str:

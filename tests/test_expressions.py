@@ -65,7 +65,7 @@ def test_pytensor_variables_give_the_same_values():
     expressions = [
         text for text in IN_R if not any(word in text for word in ("arm", "text", "stage", "'"))
     ]
-    expressions += [f"{name}(t / 6)" for name in OF_NUMBERS if name[0].isalpha() and name != "between"]
+    expressions += [f"{name}(t / 6)" for name in OF_NUMBERS if name[0].isalpha()]
     names = {name: pt.as_tensor(ROWS[name].to_numpy()) for name in ("t", "d", "code")}
     for text in expressions:
         found = value_of(parse(text), names, {}).eval(mode="FAST_COMPILE")
@@ -98,6 +98,7 @@ def test_labels_are_those_of_stored_results(written, stored):
         ("code == c(0, 1)", "%in%"),
         ("arm + 1", "arithmetic on labels"),
         ("arm > 'a'", "arithmetic on labels"),
+        ("log(t, bass=2)", "has no option 'bass'"),
         ("t %in% 1:1e9", "at most"),
     ],
 )
@@ -108,6 +109,7 @@ def test_refused(expression, message):
 
 V, S = trial(40)
 S["dead"], S["site"] = S["status"] == "dead", np.resize([1, 2, 3], 40)
+S["died_at"], S["onset"] = S["end"].where(S["dead"]), S["entry"].where(S["site"] > 1)
 V["n"], V["failures"] = V["count"] + 4, 4
 SURV = "Surv(end, status == 'dead')"
 BINOMIAL = jm.Marker("count ~ t + (1 | id)", "binomial", trials="n")
@@ -121,6 +123,19 @@ SAME = [
     (
         {"marker": "y ~ t + relevel(arm, ref = 'b') + (t | id)"},
         {"marker": "y ~ t + I(arm == 'a') + (t | id)"},
+    ),
+    ({"event": "Surv(ifelse(is.na(died_at), end, died_at), !is.na(died_at)) ~ age + value(y)"}, {}),
+    (
+        {"event": f"{SURV} ~ I(!is.na(onset) & t > onset)"},
+        {"event": f"{SURV} ~ I(site > 1 & t > entry)"},
+    ),
+    (
+        {"marker": "y ~ splines::ns(t, k=2, B=c(0, 8)) + (1 | id)"},
+        {"marker": "y ~ ns(t, knots=[2], Boundary.knots=[0, 8]) + (1 | id)"},
+    ),
+    (
+        {"marker": "y ~ bs(t, degree=1, knots=2) + (1 | id)"},
+        {"marker": "y ~ bs(t, degree=1, knots=[2]) + (1 | id)"},
     ),
     ({"marker": "y ~ (t > 2) + (t | id)"}, {"marker": "y ~ I(t > 2) + (t | id)"}),
     ({"marker": "y ~ t + (1 | site/id)"}, {"marker": "y ~ t + (1 | site) + (1 | id)", "subject": "id"}),
@@ -139,6 +154,25 @@ def test_same_model(in_r, plain):
     models = joint(V, S, **in_r), joint(V, S, **plain)
     point = prior_point(models[1])[0]
     assert log_density(models[0], point) == pytest.approx(log_density(models[1], point))
+
+
+def test_missing_values_are_as_in_r():
+    rows = pd.DataFrame({"x": [np.nan, 1, 3]})
+    expected = {
+        "x > 2": [np.nan, 0, 1],
+        "!(x == 1)": [np.nan, 0, 1],
+        "is.na(x) | x > 2": [1, 0, 1],
+        "!is.na(x) & x > 2": [0, 0, 1],
+        "ifelse(x > 2, 5, 6)": [np.nan, 6, 5],
+        "x %in% 1:2": [0, 1, 0],
+        "pmax(x, 2, na.rm=TRUE)": [2, 2, 3],
+    }
+    for text, values in expected.items():
+        np.testing.assert_array_equal(evaluate(text, rows).astype(float), values, text)
+    with pytest.raises(jm.DataError, match="is missing in 10 rows"):
+        joint(V, S, event="Surv(end, ifelse(status == 'moved', NA, dead)) ~ 1")
+    with pytest.raises(jm.DataError, match="Give them a level"):
+        joint(V, S, "y ~ ifelse(age > 55, 'old', ifelse(age > 45, 'mid', NA)) + (1 | id)")
 
 
 def test_pbc_events_are_counted_as_in_r():
@@ -198,6 +232,11 @@ def test_simulation_writes_what_the_formulas_read():
     assert (subjects["dead"] == (subjects["end"] < 4.99999)).all()
     assert abs(subjects["dead"].sum() / subjects["end"].sum() - 0.2) < 4.5 * 0.2 / np.sqrt(1200)
     assert (visits["count"] + visits["failures"]).isin(V["n"]).all()
+
+
+def test_a_time_on_a_plateau_is_simulated_at_its_edge():
+    model = joint(V[V["t"] < 5], S, event="Surv(pmin(end, 5), dead & end < 5) ~ 1")
+    assert model.simulate(prior_point(model)[1], random_seed=1).subjects["end"].max() == pytest.approx(5)
 
 
 def test_log_likelihood_is_on_the_scale_of_the_column():

@@ -43,6 +43,7 @@ TERMS = {
     "np.maximum(t - 1.7, 0)": (lambda t, onset: max(t - 1.7, 0), lambda onset: [1.7]),
     "abs(t - 2.2)": (lambda t, onset: abs(t - 2.2), lambda onset: [2.2]),
     "np.floor(t)": (lambda t, onset: np.floor(t), lambda onset: range(1, 8)),
+    "I(between(t, 1.5, 1.6) + t)": (lambda t, onset: (1.5 < t < 1.6) + t, lambda onset: [1.5, 1.6]),
     "log(t)": (lambda t, onset: np.log(t), lambda onset: [0.01]),
     "I(t > onset)": (lambda t, onset: t > onset, lambda onset: [onset]),
     "I(1 * ((t > onset) & (t < onset + 0.02)) + t)": (

@@ -125,7 +125,11 @@ def test_a_value_far_outside_the_fitted_range():
     result = as_result(model, [prior_point(model)[1]])
     task = {"landmark": 1, "times": [2], "visits": V[:2], "subjects": S[:1]}
     model.predict_event(result, **task)
-    for change in {"subjects": S[:1].assign(age=999)}, {"visits": V[:2].assign(albumin=35)}:
+    for change in (
+        {"subjects": S[:1].assign(age=999)},
+        {"visits": V[:2].assign(albumin=35)},
+        {"visits": V[:2].assign(albumin=-9)},
+    ):
         with pytest.warns(jm.DataWarning, match="far outside the fitted"):
             model.predict_event(result, **task | change)
 
@@ -257,6 +261,14 @@ def test_a_result_is_tied_to_its_data_family_and_additions():
             joint(SMALL_V, subjects.assign(x=1 - subjects["x"]), **flagged),
         ),
         "data": (joint(SMALL_V, SMALL_S), joint(swapped, SMALL_S)),
+        "on history": tuple(
+            joint(
+                SMALL_V.assign(on=1.0 * (SMALL_V.index % 4 >= k)),
+                SMALL_S,
+                event="Surv(end, status == 'dead') ~ on",
+            )
+            for k in (1, 3)
+        ),
         "family > y": (joint(SMALL_V, SMALL_S, **logistic(1)), joint(SMALL_V, SMALL_S, **logistic(2))),
         "additions > earlier": (extended(0.5), extended(0.6)),
         "additions > weight": (extended(0.5), joint(SMALL_V, SMALL_S)),

@@ -15,11 +15,46 @@ from pymc_jm.model.ties import find_grouping
 RNG = np.random.default_rng(0)
 
 
-def grouping(times, entry=0.0):
+def grouping(times, entry=0.0, closing=np.inf):
     everyone = pd.RangeIndex(len(times))
     rows = Table("subjects", pd.DataFrame(index=everyone), everyone.to_numpy(), everyone)
-    spells = Spells(rows, entry + 0 * times, entry + times, np.ones(len(times), dtype=bool))
+    spells = Spells(rows, entry + 0 * times, entry + np.minimum(times, closing), times <= closing)
     return find_grouping({"death": spells}, ["death"], len(times))
+
+
+def test_sparse_dates_of_a_regular_schedule_count():
+    times = np.ceil(RNG.exponential(1.5, 120) * 4) / 4
+    np.testing.assert_allclose(np.diff(grouping(times, closing=6).dates, prepend=0), 0.25)
+
+
+def test_long_intervals_of_a_schedule_stay_whole():
+    dates = np.array([3.0, 6, 12, 24, 36, 60])
+    np.testing.assert_allclose(
+        grouping(dates[np.searchsorted(dates, RNG.uniform(0, 60, 300))]).dates, dates
+    )
+
+
+def test_a_chance_tie_does_not_shorten_an_interval():
+    times = np.r_[np.repeat(365.0 * np.arange(1, 6), [60, 40, 30, 15, 10]), 1800, 1800]
+    np.testing.assert_allclose(grouping(times).dates, 365 * np.arange(1, 6))
+
+
+@pytest.mark.parametrize("days", [3, 14])
+def test_visits_a_little_early_or_late(days):
+    times = 365 * np.ceil(RNG.exponential(2.5, 800)) + RNG.integers(-days, days + 1, 800)
+    found = grouping(times, closing=2220)
+    np.testing.assert_allclose(found.dates, 365 * np.arange(1, 7), atol=days)
+    assert days * 0.9 <= found.jitter <= 2 * days
+
+
+def test_continuous_times_are_never_grouped():
+    for size in np.resize([10, 20, 40, 100, 1000], 300):
+        assert not grouping(RNG.weibull(RNG.uniform(0.3, 8), size)).events
+
+
+def test_an_early_peak_by_the_day_is_exact():
+    days = np.where(RNG.random(3000) < 0.25, RNG.exponential(10, 3000), RNG.exponential(2e4, 3000))
+    assert not grouping(np.ceil(days), closing=1825).events
 
 
 @pytest.mark.parametrize("count", [1, 4, 13, 25])
@@ -50,9 +85,7 @@ def test_light_ties_are_exact(times):
 V, S = trial(40)
 DATE = 2 * np.ceil(S["end"] / 2)
 TIED = S.assign(end=DATE.where(S["id"] > 3, S["end"]), entry=S["entry"] * 1.3)
-TIED["left"] = (
-    np.maximum(DATE - 2, TIED["entry"]).where(DATE > 4, TIED["entry"]).where(S["id"] > 3, S["end"])
-)
+TIED["left"] = np.maximum(DATE - 2, TIED["entry"]).where(S["id"] > 3, S["end"])
 CAUSES = {"death": "dead", "move": "moved"}
 
 
@@ -94,7 +127,7 @@ def event_density(model, point):
 
 def test_grouped_competing_risks_with_delayed_entry():
     model = competing(TIED)
-    assert "grouped: 18 events are tied on 3 dates" in repr(model)
+    assert "grouped: 18 events are tied on 4 dates" in repr(model)
     assert "effects_at='entry'" in repr(model)
     point, v = prior_point(model)
     exact = np.log(by_hand(v))

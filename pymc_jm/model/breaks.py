@@ -98,7 +98,7 @@ class TimeTerms:
         subject, frame = rows()
         for factor, design in self._personal.items():
             others = [column for column in columns_of(factor) if column != self._time]
-            pattern = frame.groupby(others, observed=True).ngroup().to_numpy()
+            pattern = frame.groupby(others, observed=True, dropna=False).ngroup().to_numpy()
             examples = frame[others].iloc[np.unique(pattern, return_index=True)[1]]
             owner, times = self._find(factor, design, examples, reach)
             own, row = rows_of(owner, pattern)
@@ -133,7 +133,15 @@ def _parts(factor: Tree, time: str) -> list[Tree]:
                 f"`{label(call)}` has a value only at the visits, but the hazard always needs one. "
                 f"Use a curve, as in `ns({time}, df=3)`, or steps, as in `cut({time}, c(-Inf, 4, Inf))`."
             )
-    return [call for call in calls[::-1] if call is factor or not is_call(call, "+", "-", "*")]
+    # These hold two comparisons, and can be constant but for a brief window between them.
+    windows = [
+        call for call in calls if is_call(call, "between", ".between", "clip", ".clip", "np.clip")
+    ]
+    limits = [Call("<", (call.children[0], limit)) for call in windows for limit in call.children[1:]]
+    return [
+        *limits,
+        *(call for call in calls[::-1] if call is factor or not is_call(call, "+", "-", "*")),
+    ]
 
 
 def _ends_of_smooth(

@@ -57,6 +57,8 @@ class Design:
         for name, value in values.items():
             if isinstance(value, list) or not (isinstance(value, dict) or np.ndim(value)):
                 raise ValueError(f"{name} is a constant, not a term.")
+            if isinstance(value, pd.Series) and value.isna().any():
+                raise DataError(f"`{name}` is missing in {value.isna().sum()} rows. Give them a level.")
         return values
 
     def _boundaries(self, frame: pd.DataFrame, reach: pd.DataFrame | None) -> State:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,13 @@ def columns_of(tree: Tree) -> list[str]:
 def column_names(*expressions: str | None) -> list[str]:
     """The columns that the expressions read, in order."""
     return list(dict.fromkeys(c for text in expressions if text for c in columns_of(parse(text))))
+
+
+def tested_for_missing(expressions: Iterable[str]) -> frozenset[str]:
+    nodes = (node for text in expressions for node in walk(parse(text)))
+    return frozenset(
+        c for node in nodes if is_call(node, "is.na", ".isna", "np.isnan") for c in columns_of(node)
+    )
 
 
 def compared_labels(tree: Tree) -> Iterator[tuple[str, list[Any]]]:
@@ -69,7 +76,12 @@ def value_of(tree: Tree, names: Mapping[str, Any], state: State) -> Any:
     keywords = {name: value_of(node, names, state) for name, node in tree.keywords}
     if getattr(function, "__is_stateful_transform__", False):
         keywords["_state"] = state.setdefault(unparse(tree, _as_identifier), {})
-    return function(*arguments, **keywords)
+    try:
+        return function(*arguments, **keywords)
+    except TypeError as error:
+        if unknown := re.search(r"unexpected keyword argument ('.*?')", str(error)):
+            raise TypeError(f"{tree.function}() has no option {unknown[1]}.") from None
+        raise
 
 
 def _as_identifier(column: Name) -> str:

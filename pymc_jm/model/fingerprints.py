@@ -5,6 +5,7 @@ They are values rather than hashes, so that they bear rounding error and a libra
 
 import zlib
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,8 @@ def _arbitrary(name: str, shape: tuple[int, ...] = ()) -> Array:
 
 def _as_numbers(column: pd.Series) -> Array:
     if pd.api.types.is_numeric_dtype(column):
-        return column.to_numpy(float)
-    codes, labels = pd.factorize(column)
+        return np.nan_to_num(column.to_numpy(float), nan=-np.pi)  # where `is.na` allows a gap
+    codes, labels = pd.factorize(column, use_na_sentinel=False)
     return np.array([_arbitrary(str(label)) for label in labels])[codes]
 
 
@@ -56,6 +57,11 @@ def of_data(spec: Specification) -> dict[str, Any]:
         if event.formula.earliest:
             times["earliest"] = spells.earliest  # type: ignore[assignment]
         tables[f"{name} outcome"] = spells.rows.with_frame(pd.DataFrame(times))
+    for column in spec.followed_covariates:
+        history = spec.cohort.history(column)
+        since = np.where(np.diff(history.subject, prepend=-1) == 0, history.time, 0)
+        changes = pd.DataFrame({"from": since, "value": history.values.array})
+        tables[f"{column} history"] = replace(spec.cohort.visits, frame=changes, subject=history.subject)
     found: dict[str, Any] = {}
     by_subject = np.zeros(len(spec.ids))
     for name, table in tables.items():

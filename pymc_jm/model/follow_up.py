@@ -141,7 +141,9 @@ def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
 
 def read_status(name: str, status: str, rows: Table) -> np.ndarray:
     values = evaluate(status, rows.frame)
-    codes = sorted(values.dropna().unique().tolist())
+    remedy = "If that outcome is unknown, censor those subjects when they were last event-free."
+    rows.refuse(values.isna(), f"The status `{status}` is missing", remedy)
+    codes = sorted(values.unique().tolist())
     if not set(codes) <= {0, 1}:
         example = f"{codes[-1]:g}" if isinstance(codes[-1], float) else repr(codes[-1])
         raise DataError(

@@ -19,6 +19,7 @@ from pytensor.tensor import TensorVariable
 from pymc_jm.model.natural_spline import natural_spline
 
 MAX_RANGE = 10_000
+SPLINE_OPTIONS = {"knots": "knots", "Boundary.knots": "boundary", "intercept": "include_intercept"}
 AS_FACTOR = "C", "factor", "as.factor"
 
 
@@ -60,20 +61,39 @@ def _either(name: str) -> Callable:
     return lambda *xs: getattr(pt if any(isinstance(x, TensorVariable) for x in xs) else np, name)(*xs)
 
 
-def _truth(x: Any) -> Any:
+def _unless_missing(result: Any, *operands: Any) -> Any:
+    """NaN, which stands for R's NA, wherever an operand is missing. A graph's never are."""
+    if any(isinstance(x, TensorVariable) for x in operands):
+        return result
+    is_missing = reduce(operator.or_, (np.asarray(pd.isna(x)) for x in operands))
+    return np.where(is_missing, np.nan, result)[()] if is_missing.any() else result
+
+
+def _is_true(x: Any) -> Any:
     return _either("abs")(_number(x)) > 0
+
+
+def _not(x: Any) -> Any:
+    return _unless_missing(~_is_true(x), x)
+
+
+def _or(left: Any, right: Any) -> Any:
+    """True if either is, even if the other is missing."""
+    holds = _is_true(left) | _is_true(right)
+    doubtful = _unless_missing(holds, left, right)
+    return holds if doubtful is holds else np.where(holds, 1.0, doubtful)[()]
 
 
 def _is_in(x: Any, values: Any) -> Any:
     values = values if isinstance(values, list) else [values]
     if any(np.ndim(value) for value in values):
         raise TypeError("the right side of `%in%` must list values, as in `c('a', 'b')`.")
-    return reduce(operator.or_, (_equal(x, value) for value in values))
+    return reduce(operator.or_, (_is_true(_equal(x, value)) for value in values))
 
 
 def _texts(x: Any) -> Any:
     if not np.ndim(x):
-        return as_text(x)
+        return None if pd.isna(x) else as_text(x)
     codes, distinct = pd.factorize(x)
     return np.array([*map(as_text, distinct), None])[codes]
 
@@ -81,10 +101,10 @@ def _texts(x: Any) -> Any:
 def _equal(left: Any, right: Any) -> Any:
     if not (is_labels(left) or is_labels(right)):
         is_graph = isinstance(left, TensorVariable) or isinstance(right, TensorVariable)
-        return _of_numbers(pt.eq if is_graph else np.equal)(left, right)
+        return _unless_missing(_of_numbers(pt.eq if is_graph else np.equal)(left, right), left, right)
     if isinstance(left, list) or isinstance(right, list):
         raise TypeError("it pairs a column with a list of values. Use `%in%`.")
-    return np.asarray(_texts(left) == _texts(right))[()]
+    return _unless_missing(np.asarray(_texts(left) == _texts(right))[()], left, right)
 
 
 def _ordering(compare: Callable) -> Callable:
@@ -96,15 +116,28 @@ def _ordering(compare: Callable) -> Callable:
             if min(left.min(initial=0), right.min(initial=0)) < 0:
                 raise ValueError(f"the ordered factor has only the levels {levels.tolist()}.")
             return compare(left, right)
-        return _of_numbers(compare)(left, right)
+        return _unless_missing(_of_numbers(compare)(left, right), left, right)
 
     return call
 
 
 def _if_else(test: Any, yes: Any, no: Any) -> Any:
     if is_labels(yes) or is_labels(no):
-        return pd.Series(np.where(_truth(test), _texts(yes), _texts(no)))
-    return _either("where")(_truth(test), _number(yes), _number(no))
+        return pd.Series(np.where(_is_true(test), _texts(yes), _texts(no))).mask(pd.isna(test))
+    return _unless_missing(_either("where")(_is_true(test), _number(yes), _number(no)), test)
+
+
+def _between(x: Any, left: Any, right: Any) -> Any:
+    return FUNCTIONS["&"](FUNCTIONS[">="](x, left), FUNCTIONS["<="](x, right))
+
+
+def _extreme(name: str) -> Callable:
+    def call(*xs: Any, **options: bool) -> Any:
+        if options.keys() - {"na.rm"}:
+            raise TypeError("the only option of `pmax` and `pmin` is `na.rm`.")
+        return reduce(getattr(np, f"f{name}") if options.get("na.rm") else _either(f"{name}imum"), xs)
+
+    return call
 
 
 def _vector(*values: Any) -> list:
@@ -117,18 +150,24 @@ def _range(first: float, last: float) -> list:
     return (first + np.sign(last - first) * np.arange(int(abs(last - first)) + 1)).tolist()
 
 
-def _factor(x: Any, levels: list | None = None, labels: list | None = None) -> pd.Series:
+def _factor(
+    x: Any, levels: list | None = None, labels: list | None = None, ordered: bool = False
+) -> pd.Series:
+    """An `ordered` factor can be an ordinal response. As a term it has a reference level, like any."""
     values = pd.Series(x)
     if pd.api.types.is_float_dtype(values) and (values % 1 == 0).all():
         values = values.astype(int)  # so that a level is named 2 rather than 2.0
     if levels is None:
         if labels is not None:
             raise ValueError("`labels` needs `levels`, which says what value each stands for.")
-        return values.astype("category").cat.remove_unused_categories()
+        factor = values.astype("category").cat.remove_unused_categories()
+        return factor.cat.as_ordered() if ordered else factor
     codes = pd.Index(map(as_text, levels)).get_indexer(_texts(values))
     if (codes < 0).any():
         raise ValueError(f"`levels` lacks {values[codes < 0].unique().tolist()[:5]}.")
-    return pd.Series(pd.Categorical.from_codes(codes, labels or levels)).cat.remove_unused_categories()
+    return pd.Series(
+        pd.Categorical.from_codes(codes, labels or levels, ordered)
+    ).cat.remove_unused_categories()
 
 
 def _with_contrasts(x: Any, contrasts: Any = None, levels: list | None = None) -> Any:
@@ -167,11 +206,17 @@ def _cut(
 
 
 def _renamed(function: Callable, **own_names: str) -> Callable:
-    """A transform that also takes R's names of its options."""
+    """A transform that also takes R's names of its options, or as in R the start of one."""
+
+    def own_name(name: str) -> str:
+        matches = [own for full, own in own_names.items() if full.startswith(name)]
+        return matches[0] if len(matches) == 1 else name
 
     @stateful_transform
     def call(x: Any, *arguments: Any, _state: dict[str, Any], **keywords: Any) -> Any:
-        keywords = {own_names.get(name, name): value for name, value in keywords.items()}
+        keywords = {own_name(name): value for name, value in keywords.items()}
+        if "knots" in keywords:
+            keywords["knots"] = _vector(keywords["knots"])
         return function(_number(x), *arguments, _state=_state, **keywords)
 
     return call
@@ -188,7 +233,7 @@ def _as_type(x: Any, kind: Any) -> Any:
 
 
 _log, _tanh = _either("log"), _either("tanh")
-_maximum, _minimum = (lambda *xs, f=f: reduce(_either(f), xs) for f in ("maximum", "minimum"))
+_maximum, _minimum = _extreme("max"), _extreme("min")
 SAME_IN_NUMPY = "abs exp expm1 log2 log10 log1p sqrt sign floor trunc sin cos tan sinh cosh tanh"
 OF_NUMBERS: dict[str, Callable] = {name: _either(name) for name in SAME_IN_NUMPY.split()} | {
     "+": lambda x, y=0.0: x + y,
@@ -212,20 +257,20 @@ OF_NUMBERS: dict[str, Callable] = {name: _either(name) for name in SAME_IN_NUMPY
     "pmin": _minimum,
     "square": lambda x: x**2,
     "clip": lambda x, lower=-np.inf, upper=np.inf: _minimum(_maximum(x, lower), upper),
-    "between": lambda x, left, right: (x >= left) & (x <= right),
     "as.numeric": lambda x: x,
     "as.integer": _either("trunc"),
 }
 FUNCTIONS: dict[str, Callable] = {name: _of_numbers(f) for name, f in OF_NUMBERS.items()} | {
     "==": _equal,
-    "!=": lambda left, right: ~_equal(left, right),
+    "!=": lambda left, right: _not(_equal(left, right)),
     "<": _ordering(operator.lt),
     ">": _ordering(operator.gt),
     "<=": _ordering(operator.le),
     ">=": _ordering(operator.ge),
-    "&": lambda left, right: _truth(left) & _truth(right),
-    "|": lambda left, right: _truth(left) | _truth(right),
-    "!": lambda x: ~_truth(x),
+    "&": lambda left, right: _not(_or(_not(left), _not(right))),
+    "|": _or,
+    "!": _not,
+    "between": _between,
     "%in%": _is_in,
     ":": _range,
     "c": _vector,
@@ -236,8 +281,8 @@ FUNCTIONS: dict[str, Callable] = {name: _of_numbers(f) for name, f in OF_NUMBERS
     "C": _with_contrasts,
     "relevel": _relevel,
     "cut": _cut,
-    "ns": _renamed(natural_spline, **{"Boundary.knots": "boundary"}),
-    "bs": _renamed(_b_spline, intercept="include_intercept", **{"Boundary.knots": "boundary"}),
+    "ns": _renamed(natural_spline, **SPLINE_OPTIONS),
+    "bs": _renamed(_b_spline, **SPLINE_OPTIONS),
     ".astype": _as_type,
 }
 FUNCTIONS |= {

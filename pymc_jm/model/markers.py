@@ -127,7 +127,8 @@ class MarkerModel:
         return (visits.frame[MARKER] == self._position).to_numpy()
 
     def is_measured(self, visits: Table) -> np.ndarray:
-        return self.is_own(visits) & visits.frame[self.response_columns].notna().all(axis=1).to_numpy()
+        needed = [column for column in self.response_columns if column not in visits.optional]
+        return self.is_own(visits) & visits.frame[needed].notna().all(axis=1).to_numpy()
 
     def _measured_rows(self, cohort: Cohort) -> Table:
         rows = cohort.with_subject_columns(cohort.visits[self.is_measured(cohort.visits)])

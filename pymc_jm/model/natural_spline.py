@@ -15,9 +15,12 @@ def natural_spline(
     knots: ArrayLike | None = None,
     *,
     boundary: Sequence[float] | None = None,
+    include_intercept: bool = False,
     _state: dict[str, Any],
 ) -> FactorValues:
     """A natural spline is fixed by its values at its knots, so the state holds those."""
+    if include_intercept:
+        raise ValueError("`ns` takes no intercept of its own. Leave the formula's in.")
     x = np.asarray(x, float)
     if not _state:
         left, right = (x.min(), x.max()) if boundary is None else sorted(boundary)

@@ -1,6 +1,7 @@
 """From users' tables to a checked cohort and its intervals at risk."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pandas.api.types import is_numeric_dtype
 from pymc_jm.errors import DataError, DataWarning, FormulaError, warn
 from pymc_jm.model.cohort import Cohort
 from pymc_jm.model.course import Course
-from pymc_jm.model.expressions import column_names, compared_labels
+from pymc_jm.model.expressions import column_names, compared_labels, tested_for_missing
 from pymc_jm.model.follow_up import ROUNDING, Spells, read_spells
 from pymc_jm.model.functions import as_text
 from pymc_jm.model.grammar import parse
@@ -18,7 +19,7 @@ from pymc_jm.model.syntax import EventFormula, MarkerFormula
 from pymc_jm.model.tables import MARKER, Table, as_frame, subject_ids
 
 
-def linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
+def linked_tables(tables: Mapping[str, Any], subject: str, optional: frozenset[str]) -> dict[str, Table]:
     frames = {name: as_frame(table, name, subject) for name, table in tables.items()}
     ids = {name: subject_ids(frame, name, subject) for name, frame in frames.items()}
     if len({is_numeric_dtype(index) for index in ids.values()}) > 1:
@@ -26,7 +27,10 @@ def linked_tables(tables: Mapping[str, Any], subject: str) -> dict[str, Table]:
         raise DataError(f"Column {subject!r} is text in one table and numbers in another: {kinds}.")
     first, *others = ids.values()
     everyone = first.append(others).unique().sort_values()
-    linked = {name: Table(name, frames[name], everyone.get_indexer(ids[name]), everyone) for name in ids}
+    linked = {
+        name: Table(name, frames[name], everyone.get_indexer(ids[name]), everyone, optional)
+        for name in ids
+    }
     if listed := linked.get("subjects"):
         remedy = "Keep one row each. For one long table, leave `subjects` out."
         listed.refuse(ids["subjects"].duplicated(keep=False), f"A subject's {subject!r} repeats", remedy)
@@ -47,9 +51,9 @@ def check_columns(text: str, columns: Collection[str], homes: Collection[Table])
             raise FormulaError(f"Column {column!r} of {text!r} was not found: {listing}.")
 
 
-def check_labels(expressions: Iterable[str | None], tables: Collection[Table]) -> None:
+def check_labels(expressions: Iterable[str], tables: Collection[Table]) -> None:
     """See that each label that a column is compared with exists. A list may have a few spare ones."""
-    for text in filter(None, expressions):
+    for text in dict.fromkeys(expressions):
         for column, labels in compared_labels(parse(text)):
             columns = [table.frame[column].dropna() for table in tables if column in table.frame]
             if all(map(is_numeric_dtype, columns)) and not any(isinstance(x, str) for x in labels):
@@ -111,7 +115,7 @@ def subjects_of_long_table(visits: Table, outcome: Collection[str], varying: Col
         )
     constant = [c for c in visits.frame if c in outcome or (c not in varying and not varies[c].any())]
     everyone = np.arange(len(visits.ids))
-    return Table("visits", groups[constant].first().reindex(everyone), everyone, visits.ids)
+    return replace(visits, frame=groups[constant].first().reindex(everyone), subject=everyone)
 
 
 def _refuse_disagreement(rows: Table, subjects: Table, columns: Collection[str]) -> None:
@@ -139,7 +143,10 @@ def read_cohort(
 
     `tables` holds "visits", perhaps "subjects", and "<event> data" for each table of intervals.
     """
-    raw = linked_tables(tables, subject)
+    expressions = [text for marker in markers.values() for text in marker.expressions]
+    expressions += [text for event in events.values() for text in event.expressions]
+    raw = linked_tables(tables, subject, tested_for_missing(expressions))
+    check_labels(expressions, raw.values())
     if course.is_multistate:
         wanted = {column for event in events.values() for column in event.predictors}
         raw = with_transitions_columns(raw, sorted(c for c in wanted if _is_constant(raw, c)))
@@ -150,16 +157,10 @@ def read_cohort(
     for marker in markers.values():
         check_columns(marker.text, [time, *column_names(marker.response)], [raw["visits"]])
         check_columns(marker.text, marker.predictors, [raw["visits"], listed])
-        check_labels(
-            [marker.response, *marker.by_row.values(), *(s.fixed for s in marker.sides)], raw.values()
-        )
         _refuse_outcome_as_covariate(marker, on_subjects, time)
     for name, event in events.items():
         check_columns(event.text, event.outcome, [homes[name]])
         check_columns(event.text, event.predictors, [homes[name], listed, raw["visits"]])
-        check_labels(
-            [event.start, event.earliest, event.stop, event.status, event.terms.fixed], raw.values()
-        )
         _refuse_outcome_as_covariate(event, [event, *on_subjects], time)
         for column in event.may_be_missing:  # R writes an open end as missing or infinite
             listed.frame[column] = listed.frame[column].mask(

@@ -22,7 +22,9 @@ type Array = np.ndarray
 CHANCE = 1e-4  # a pattern that is likelier than this in a sound table is not reported
 MISSING_CODE = re.compile(r"-?(9{2,}(\.9+)?|99+8|888+)")
 MISSING_LABELS = {"unknown", "unk", "missing", "na", "n/a", "nan", "null", "not known", ".", "?", "-"}
-CENSORING_NAMES = {"cnsr", "censored", "is_censored"}  # in R's data sets, `cens` often marks events
+CENSORING_NAME = re.compile(
+    r"(.*[_.])?(cnsr|censored)([_.].*)?"
+)  # in R's data, `cens` often marks events
 UNIT_RATIO = 3  # the least between two units of time is 4.3, from weeks to months
 MAX_CARRIED_BACK = 0.05  # of the time at risk
 
@@ -117,7 +119,7 @@ def _status_codes(event: EventModel, spec: Specification) -> Iterator[str]:
                 f"{rows.locate(values.isin(codes))}. If that outcome is unknown, censor those subjects "
                 "when they were last known to be event-free, and code them so."
             )
-        is_flag = column.casefold() in CENSORING_NAMES and values.dtype.kind in "fb"
+        is_flag = CENSORING_NAME.fullmatch(column.casefold()) and values.dtype.kind in "fb"
         if is_flag and values[event.spells.happened].all():
             yield (
                 f"`{event.formula.status}` makes events of the rows where {column!r} is not 0, but that "
@@ -135,6 +137,7 @@ def _unknown_statuses(values: pd.Series) -> list:
         if str(value).strip().casefold() in MISSING_LABELS
         or MISSING_CODE.fullmatch(f"{number:.12g}")
         or (abs(number) == 9 and usual < 7)
+        or (number < 0 and len(distinct) > 2)
     ]
 
 
@@ -216,9 +219,11 @@ def warn_if_far_outside(new: Table, fitted: pd.DataFrame) -> None:
     ):
         low, high = fitted[column].min(), fitted[column].max()
         margin = 2 * (high - low) if fitted[column].nunique() > 2 else 0
-        if (is_far := (new.frame[column] < low - margin) | (new.frame[column] > high + margin)).any():
+        values = new.frame[column]
+        codes = np.setdiff1d(missing_codes(np.r_[fitted[column], values]), fitted[column])
+        if (is_far := (values < low - margin) | (values > high + margin) | values.isin(codes)).any():
             warn(
-                f"Column {column!r} is {_listed(new.frame[column][is_far].unique()[:3])} in "
+                f"Column {column!r} is {_listed(values[is_far].unique()[:3])} in "
                 f"{new.locate(is_far)}, far outside the fitted {low:.4g} to {high:.4g}. Check its unit, "
                 "and replace any code for a missing value with NaN.",
                 DataWarning,

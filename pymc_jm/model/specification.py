@@ -35,8 +35,11 @@ def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
 
 
 def _subject_column(formulas: Sequence[MarkerFormula | EventFormula], subject: str | None) -> str:
-    groups = {term.group for formula in formulas for side in formula.sides for term in side.random}
-    groups -= {term.within for formula in formulas for side in formula.sides for term in side.random}
+    terms = [term for formula in formulas for side in formula.sides for term in side.random]
+    outer = {term.within for term in terms}
+    if inside := [term.group for term in terms if subject and term.within == subject]:
+        raise FormulaError(f"Groups within a subject, such as {inside[0]!r}, are not supported.")
+    groups = {term.group for term in terms} - outer
     if subject is None and len(groups) != 1:
         raise FormulaError(
             f"The groupings are {sorted(groups)}: say which is the subject, as `subject=`."
@@ -188,11 +191,24 @@ class Specification:
         return found.union(*(event.formula.strata for event in self.events.values()))
 
     @property
+    def followed_covariates(self) -> list[str]:
+        """The visit-level covariates that a hazard reads between visits."""
+        columns = []
+        for event in self.events.values():
+            columns += event.cohort_columns
+            columns += [
+                c for source in event.associations.sources.values() for c in source.terms.columns
+            ]
+        constant = [self.cohort.time, *self.cohort.subjects.frame]
+        return [column for column in dict.fromkeys(columns) if column not in constant]
+
+    @property
     def carried_back(self) -> dict[str, tuple[int, float]]:
         """By covariate: how many subjects have no value at entry, and for what share of the time."""
         end, found = self.cohort.end, {}
         entry = entry_times({name: event.spells for name, event in self.events.items()}, len(end))
-        for column, history in self.cohort.histories.items():
+        for column in self.followed_covariates:
+            history = self.cohort.history(column)
             unknown = history.time[np.searchsorted(history.subject, np.arange(len(end)))] - entry
             if (is_late := unknown > 0).any():
                 found[column] = int(is_late.sum()), float(unknown[is_late].sum() / (end - entry).sum())

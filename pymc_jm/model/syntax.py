@@ -14,6 +14,7 @@ from pymc_jm.model.grammar import Call, Literal, Name, Tree, is_call, parse, par
 from pymc_jm.model.options import Marker, check_choice
 
 RESERVED = {*grammar.CONSTANTS, *functions.CONSTANTS}
+RESPELT = {"^": "**", "splines::": "", "survival::": "", "stats::": "", "base::": ""}
 ALGEBRA = "+", "-", "*", ":", "/", "**", "%in%"
 ASSOCIATION_OPTIONS = {
     "value": ("lag",),
@@ -35,9 +36,13 @@ def normalised(formula: object, columns: Iterable[str]) -> str:
     awkward = RESERVED.intersection(columns)
 
     def respelt(token: re.Match) -> str:
-        return f"`{token[0]}`" if token[0] in awkward else {"^": "**"}.get(token[0], token[0])
+        return f"`{token[0]}`" if token[0] in awkward else RESPELT.get(token[0], token[0])
 
-    return re.sub(r"""`[^`]*`|'[^']*'|"[^"]*"|[^\W\d][\w.]*(\s*\()?|\^""", respelt, formula)
+    return re.sub(
+        r"""`[^`]*`|'[^']*'|"[^"]*"|(splines|survival|stats|base)::|[^\W\d][\w.]*(\s*\()?|\^""",
+        respelt,
+        formula,
+    )
 
 
 def summands(tree: Tree) -> list[tuple[str, Tree]]:
@@ -173,6 +178,10 @@ class MarkerFormula:
         return [self.mean, *filter(None, [self.sigma])]
 
     @property
+    def expressions(self) -> list[str]:
+        return [self.response, *self.by_row.values(), *(side.fixed for side in self.sides)]
+
+    @property
     def predictors(self) -> list[str]:
         names = [name for side in self.sides for name in side.columns]
         return list(dict.fromkeys(names + column_names(*self.by_row.values())))
@@ -278,6 +287,10 @@ class EventFormula:
     @property
     def sides(self) -> list[Terms]:
         return [self.terms]
+
+    @property
+    def expressions(self) -> list[str]:
+        return list(filter(None, [self.start, self.earliest, self.stop, self.status, self.terms.fixed]))
 
     @property
     def placeholders(self) -> list[str]:

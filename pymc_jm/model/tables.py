@@ -1,7 +1,7 @@
 """Users' tables, brought to one form and checked column by column."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -65,7 +65,10 @@ def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
         repeated = _few(frame.columns[frame.columns.duplicated()])
         raise DataError(f"`{name}` has more than one column named {repeated}. Keep one.")
     if subject not in frame:
-        raise DataError(f"`{name}` has no subject column {subject!r}; it has {list(frame.columns)}.")
+        raise DataError(
+            f"`{name}` has no subject column {subject!r}; it has {list(frame.columns)}. The "
+            "subject is the innermost grouping of the formulas."
+        )
     for column, values in frame.items():
         if isinstance(values.dtype, pd.ArrowDtype):
             frame[column] = values = _from_arrow(values)
@@ -133,13 +136,15 @@ class Table:
     frame: pd.DataFrame
     subject: np.ndarray
     ids: pd.Index
+    optional: frozenset[str] = frozenset()  # columns that may be missing, as a formula tests for that
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        frame = self.frame.iloc[rows].reset_index(drop=True)
-        return type(self)(self.name, frame, self.subject[rows], self.ids)
+        return replace(
+            self, frame=self.frame.iloc[rows].reset_index(drop=True), subject=self.subject[rows]
+        )
 
     def with_frame(self, frame: pd.DataFrame) -> Self:
-        return type(self)(self.name, frame, self.subject, self.ids)
+        return replace(self, frame=frame)
 
     def locate(self, chosen: Any) -> str:
         """How many rows are chosen, and a few of their subjects."""
@@ -154,7 +159,7 @@ class Table:
 
     def require(self, columns: Iterable[str]) -> None:
         for column in columns:
-            missing = self.frame[column].isna()
+            missing = self.frame[column].isna() & (column not in self.optional)
             self.refuse(missing, f"Column {column!r} is missing", "Fill it in, or remove them.")
 
     def cleaned(self, columns: Iterable[str]) -> Self:

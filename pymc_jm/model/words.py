@@ -42,7 +42,9 @@ def _range(times: np.ndarray) -> str:
 
 def _covariate_lines(spec: Specification) -> Iterator[str]:
     cohort, carried_back = spec.cohort, spec.carried_back
-    varying = [c for c, history in cohort.histories.items() if len(history.changes) or c in carried_back]
+    varying = [
+        c for c in spec.followed_covariates if len(cohort.history(c).changes) or c in carried_back
+    ]
     if varying:
         yield "\nTime-varying covariates, carried forward from visits"
     for column in varying:
@@ -90,6 +92,8 @@ def _event_lines(event: EventModel, spec: Specification) -> Iterator[str]:
     yield f"    {'; '.join(facts)}"
     if event.name in grouping.events:
         dates = f"{len(grouping.dates)} dates" + (" since entry" if grouping.since_entry else "")
+        if grouping.jitter:
+            dates += f", give or take {grouping.jitter:.2g}"
         yield (
             f"    grouped: {vague} events are tied on {dates}, so each is taken to lie between its date "
             "and the one before (ties='exact' turns this off)"

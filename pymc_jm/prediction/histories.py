@@ -62,7 +62,7 @@ class Histories:
 
         def taken(table: Table) -> tuple[Table, np.ndarray]:
             rows, subject = rows_of(table.subject, chosen)
-            return Table(table.name, table[rows].frame, subject, ids), rows
+            return replace(table[rows], subject=subject, ids=ids), rows
 
         spells = {}
         for name, own in self.spells.items():
@@ -215,7 +215,7 @@ class NewTables:
         given = {name: table for name, table in tables.items() if table is not None}
         if visits is not None and len(visits) == 0:
             del given["visits"]
-        self.raw = linked_tables(given, spec.subject)
+        self.raw = linked_tables(given, spec.subject, spec.cohort.subjects.optional)
         if spec.course.is_multistate:
             self.raw = with_transitions_columns(self.raw, spec.cohort.subjects.frame)
         self.ids = next(iter(self.raw.values())).ids

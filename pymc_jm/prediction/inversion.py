@@ -64,7 +64,8 @@ def _bisect(
     for _ in range(64):
         middle = (lower + upper) / 2
         gap = sign * (forward(x := number(middle)) - values)
-        is_above = np.where(np.isnan(gap), x > seen.max(), gap > 0)
+        # Out of range, or on a plateau as of `pmin(years, 10)`, it heads for the data.
+        is_above = np.where(np.isnan(gap) | (gap == 0), x > np.nanmin(seen), gap > 0)
         lower, upper = np.where(is_above, lower, middle), np.where(is_above, middle, upper)
     return np.where(np.isclose(forward(x), values, rtol=1e-9, atol=1e-9 * np.abs(rise)), x, np.nan)
 

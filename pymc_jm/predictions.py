@@ -287,6 +287,7 @@ class Predictions:
         """Grouped times say who has had an event only at their dates, so scores move back to those."""
         self._refuse_unscorable()
         times = self._spec.grouping.known_until(self._horizons(landmark, horizon))
+        times = np.minimum(times, self._spec.cohort.end.max())
         if times[-1] <= times[0]:
             raise DataError(
                 f"Event times are grouped on dates, and none lies between {landmark:g} and {horizon:g}. "

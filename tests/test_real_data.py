@@ -48,12 +48,12 @@ def test_reference_model(name):
         else:
             ours = means["random_sd" if kind == "chol" else f"{submodel}_{kind}"].to_numpy().ravel()
         gaps.append(abs(ours[int(index)] - row["mean"]) / row["sd"])
-    shift = quadrature_shift(model, build(nodes=28), idata) if "b" in idata.posterior else 0
-    print(name, table["r_hat"].max(), table["ess_bulk"].min(), max(gaps), shift)
+    print(name, table["r_hat"].max(), table["ess_bulk"].min(), max(gaps))
     assert table["r_hat"].max() <= 1.01
     assert table["ess_bulk"].min() >= 1000
     assert max(gaps) < 0.3
-    assert shift < 0.05
+    if name != "sim5000":  # whose effects are not stored
+        assert quadrature_shift(model, build(nodes=28), idata) < 0.05
 
 
 @pytest.mark.parametrize("baseline", ["spline", "piecewise", "weibull"])

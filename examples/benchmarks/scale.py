@@ -82,7 +82,7 @@ def first_answer() -> None:
     commands |= {"plain_models.py pbc": [PLAIN_MODELS, "pbc"]} if PLAIN_MODELS.exists() else {}
     for name, command in commands.items():
         with tempfile.TemporaryDirectory() as folder:
-            caches = {"NUMBA_CACHE_DIR": folder, "PYTENSOR_FLAGS": f"base_compiledir={folder}"}
+            caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
             for state in "cold", "warm":
                 start = time.perf_counter()
                 subprocess.run(

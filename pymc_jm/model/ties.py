@@ -45,15 +45,14 @@ class Grouping:
         return replace(spells, earliest=np.where(is_on_date, earliest, spells.stop))
 
     def known_until(self, times: Array) -> Array:
-        """The last date up to each time: the data do not say who has had an event since."""
+        """The end of the last date up to each time: the data do not say who has had an event since."""
         if not self.events or self.since_entry:
             return times
         dates = np.r_[0, self.dates]
         slack = SAME * dates[-1]
         latest = dates[np.searchsorted(dates, times + slack) - 1]
-        return np.where(
-            times > latest + np.diff(dates).max(), times, latest + self.jitter * (latest > 0)
-        )
+        is_long_after = times > latest + np.diff(dates).max()
+        return np.where(is_long_after, times, latest + self.jitter * (latest > 0))
 
 
 def find_grouping(events: ByEvent, candidates: Collection[str], subjects: int) -> Grouping:
@@ -81,9 +80,8 @@ def find_grouping(events: ByEvent, candidates: Collection[str], subjects: int) -
 
 
 def _matters(times: Array, dates: Array, span: float, subjects: int) -> bool:
-    widths = np.diff(dates, prepend=0)[
-        np.searchsorted(dates, times * (1 - SAME)).clip(max=len(dates) - 1)
-    ]
+    date = np.searchsorted(dates, times * (1 - SAME)).clip(max=len(dates) - 1)
+    widths = np.diff(dates, prepend=0)[date]
     return np.median(widths) > FINE * span or distinct(times)[1].max() > CROWDED * subjects
 
 

@@ -47,6 +47,14 @@ def test_visits_a_little_early_or_late(days):
     assert days * 0.9 <= found.jitter <= 2 * days
 
 
+def test_a_heap_among_exact_times_is_spread_over_an_interval():
+    times = np.minimum(RNG.exponential(1, 500), 1.5)
+    found = grouping(times)
+    assert found.dates == (1.5,)
+    assert found.opens == pytest.approx([min(times[times < 1.5].max(), 1.485)])
+    assert found.known_until(np.array([1, 1.499, 1.5])).tolist() == [1, *found.opens, 1.5]
+
+
 def test_continuous_times_are_never_grouped():
     for size in np.resize([10, 20, 40, 100, 1000], 300):
         assert not grouping(RNG.weibull(RNG.uniform(0.3, 8), size)).events
@@ -73,10 +81,9 @@ def test_dates_are_found_among_exact_days(count, exact):
     [
         np.ceil(RNG.exponential(1000, 200_000)),
         np.ceil(RNG.exponential(1000, 30)),
-        np.minimum(RNG.exponential(1, 500), 1.5),
         np.array([1.0, 1, 2, 2, 3, 5]),
     ],
-    ids=["registry by the day", "few by the day", "heap on the closing date", "chance pairs"],
+    ids=["registry by the day", "few by the day", "chance pairs"],
 )
 def test_light_ties_are_exact(times):
     assert not grouping(times).events

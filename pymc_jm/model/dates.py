@@ -85,6 +85,18 @@ def find_dates(times: Array, jitter: float) -> Array:
     return np.sort(np.concatenate(found))
 
 
+def find_heaps(times: Array, least_width: float) -> tuple[Array, Array]:
+    """Lone heaps among exact times, as on a closing date, and where the interval of each opens.
+
+    That is at the event before, but no nearer than `least_width`, so that no hazard needs a spike.
+    """
+    points, counts, _ = distinct(times)
+    neighbours = np.maximum(np.r_[1, counts[:-1]], np.r_[counts[1:], 1])
+    is_heap = (counts >= MAX_RISE * neighbours) & (counts > len(times) / COMMONEST)
+    opens = np.minimum(np.r_[0, points[:-1]], points - least_width).clip(0)
+    return points[is_heap], opens[is_heap]
+
+
 def _without_chance_ties(times: Array, counts: Array) -> tuple[Array, Array]:
     """A chance tie among exact times would cut the next date's interval short."""
     kept = [len(times) - 1]

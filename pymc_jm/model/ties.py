@@ -4,13 +4,13 @@ Taken as exact, they inflate associations severalfold, since a random effect can
 between the dates. So each such event is known only to lie between its date and the one before.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_jm.model.course import ByEvent, entry_times
-from pymc_jm.model.dates import SAME, distinct, find_dates, is_heavily_tied, without_jitter
+from pymc_jm.model.dates import SAME, distinct, find_dates, find_heaps, is_heavily_tied, without_jitter
 from pymc_jm.model.follow_up import Spells
 
 type Array = np.ndarray
@@ -23,11 +23,12 @@ FINE, CROWDED = 0.01, 0.1
 class Grouping:
     """The `events` whose times are grouped, on `dates` from the origin or else `since_entry`.
 
-    An event within `jitter` of a date is on it.
+    An event within `jitter` of a date is on it, and lies between that date's `opens` and its own time.
     """
 
     events: tuple[str, ...] = ()
     dates: tuple[float, ...] = ()
+    opens: tuple[float, ...] = ()
     since_entry: bool = False
     jitter: float = 0.0
 
@@ -37,46 +38,57 @@ class Grouping:
         return dict(events) | {name: self._applied(events[name], zero) for name in self.events}
 
     def _applied(self, spells: Spells, zero: Array) -> Spells:
-        dates, zero = np.r_[0, self.dates, np.inf], zero[spells.subject]
-        slack = self.jitter + SAME * self.dates[-1]
-        date = np.searchsorted(dates, spells.stop - zero - slack).clip(1)
-        is_on_date = spells.happened & (dates[date] < spells.stop - zero + slack)
-        earliest = np.maximum(zero + dates[date - 1], spells.at_risk_since)
+        zero, slack = zero[spells.subject], self.jitter + SAME * self.dates[-1]
+        date = np.searchsorted(self.dates, spells.stop - zero - slack)
+        is_on_date = spells.happened & (np.r_[self.dates, np.inf][date] < spells.stop - zero + slack)
+        earliest = np.maximum(zero + np.r_[self.opens, 0][date], spells.at_risk_since)
         return replace(spells, earliest=np.where(is_on_date, earliest, spells.stop))
 
     def known_until(self, times: Array) -> Array:
-        """The end of the last date up to each time: the data do not say who has had an event since."""
+        """Each time or, in an interval, its start: the data do not say who has had an event since."""
         if not self.events or self.since_entry:
             return times
-        dates = np.r_[0, self.dates]
-        slack = SAME * dates[-1]
-        latest = dates[np.searchsorted(dates, times + slack) - 1]
-        is_long_after = times > latest + np.diff(dates).max()
-        return np.where(is_long_after, times, latest + self.jitter * (latest > 0))
+        date = np.searchsorted(self.dates, times + SAME * self.dates[-1])
+        opens = np.r_[self.opens, np.inf][date]
+        return np.where(opens < times * (1 + SAME), opens + self.jitter * (opens > 0), times)
 
 
 def find_grouping(events: ByEvent, candidates: Collection[str], subjects: int) -> Grouping:
     """Dates are counted from the origin or from entry, whichever leaves more events on them."""
-    best, most = Grouping(), 0
     names = [name for name in events if name in candidates and events[name].happened.any()]
-    for since_entry in [False, True] if names else []:
+    found = [(0, Grouping())]
+    for since_entry in False, True:
         zero = _zeros(events, subjects, since_entry)
-        clocks = [events[name].stop - zero[events[name].subject] for name in names]
-        own = [clock[events[name].happened] for name, clock in zip(names, clocks, strict=True)]
-        kind = np.repeat(np.arange(len(names)), list(map(len, own)))
+        clocks = {name: events[name].stop - zero[events[name].subject] for name in names}
+        times = {name: clock[events[name].happened] for name, clock in clocks.items()}
+        span = max((clock.max() for clock in clocks.values()), default=0)
         # Exact times of one kind must not hide the dates of another, and a rare kind shares the others'.
-        for pooled in [kind >= 0, *(kind == k for k in range(len(names)) if len(names) > 1)]:
-            times, jitter = without_jitter(np.concatenate(own)[pooled])
-            is_tied = is_heavily_tied(times)
-            tied = [k for k in np.unique(kind[pooled]) if is_tied[kind[pooled] == k].mean() > 0.5]
-            if not tied or is_tied.sum() <= most:
-                continue
-            times = times[np.isin(kind[pooled], tied)]
-            dates = find_dates(times, jitter)
-            if _matters(times, dates, max(clock.max() for clock in clocks), subjects):
-                chosen = tuple(names[k] for k in tied)
-                best, most = Grouping(chosen, tuple(dates.tolist()), since_entry, jitter), is_tied.sum()
-    return best
+        for pooled in dict.fromkeys([tuple(names), *((name,) for name in names)] if names else []):
+            own = {name: times[name] for name in pooled}
+            count, grouping = _on_schedule(own, span, subjects) or _heaped(own, span)
+            found.append((count, replace(grouping, since_entry=since_entry)))
+    return max(found, key=lambda pair: pair[0])[1]
+
+
+def _on_schedule(events: Mapping[str, Array], span: float, subjects: int) -> tuple[int, Grouping] | None:
+    """How many of the events are heavily tied, and their grouping, if most are."""
+    kind = np.repeat(list(events), [len(own) for own in events.values()])
+    times, jitter = without_jitter(np.concatenate(list(events.values())))
+    is_tied = is_heavily_tied(times)
+    if not (tied := tuple(name for name in events if is_tied[kind == name].mean() > 0.5)):
+        return None
+    times = times[np.isin(kind, tied)]
+    dates = find_dates(times, jitter).tolist()
+    if not _matters(times, np.array(dates), span, subjects):
+        return None
+    return is_tied.sum(), Grouping(tied, tuple(dates), (0.0, *dates[:-1]), jitter=jitter)
+
+
+def _heaped(events: Mapping[str, Array], span: float) -> tuple[int, Grouping]:
+    dates, opens = find_heaps(np.concatenate(list(events.values())), FINE * span)
+    counts = {name: (np.abs(own[:, None] - dates) < SAME * span).sum() for name, own in events.items()}
+    heaped = tuple(name for name in events if counts[name])
+    return sum(counts.values()), Grouping(heaped, tuple(dates.tolist()), tuple(opens.tolist()))
 
 
 def _matters(times: Array, dates: Array, span: float, subjects: int) -> bool:

@@ -95,8 +95,8 @@ def _event_lines(event: EventModel, spec: Specification) -> Iterator[str]:
         if grouping.jitter:
             dates += f", give or take {grouping.jitter:.2g}"
         yield (
-            f"    grouped: {vague} events are tied on {dates}, so each is taken to lie between its date "
-            "and the one before (ties='exact' turns this off)"
+            f"    grouped: {vague} events are tied on {dates}, so each is taken to lie in the interval "
+            "that ends there (ties='exact' turns this off)"
         )
     for label, knots in event.associations.knots.items():
         yield f"    {label} at {np.round(knots, 4).tolist()}"

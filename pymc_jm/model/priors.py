@@ -15,7 +15,7 @@ from pymc.printing import str_for_dist
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.basic import NormalRV
+from pytensor.tensor.random.basic import HalfNormalRV, NormalRV
 from scipy.linalg import block_diag, eigh
 
 from pymc_jm.density.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
@@ -31,6 +31,8 @@ from pymc_jm.model.specification import Specification
 from pymc_jm.model.variation import whitening
 
 type Dims = tuple[str, ...]
+
+WIDTH = 2.5  # of the prior of an effect's SD, over that SD's rough size
 
 
 def data(name: str, value: Any) -> TensorVariable:
@@ -56,6 +58,23 @@ def _allows(prior: TensorVariable, value: float) -> bool:
 
 def _fixed_size(name: str, value: Any) -> TensorVariable:
     return pytensor.shared(np.array(value, float, order="C"), name=name, shape=np.shape(value))
+
+
+class _WideHalfNormalRV(HalfNormalRV):
+    pass
+
+
+class _WideHalfNormal(pm.HalfNormal):
+    """It starts at the rough size of an SD, not at its own scale, which is `WIDTH` times that.
+
+    From a large SD, each subject can fit its few visits exactly, and chains stay there. An `initval`
+    would do the same, but PyMC cannot transform a model that has one.
+    """
+
+    rv_op = _WideHalfNormalRV()
+
+    def support_point(rv: TensorVariable, size: Any, loc: Any, sigma: TensorVariable) -> TensorVariable:
+        return pt.broadcast_to(sigma / WIDTH, rv.shape)
 
 
 def _listed(values: Any) -> str:
@@ -131,12 +150,12 @@ class Priors:
 
         return self._add(name, dims, text, default)
 
-    def _half_normal(self, name: str, dims: Dims, scale: Any) -> TensorVariable:
+    def _half_normal(
+        self, name: str, dims: Dims, scale: Any, kind: Any = pm.HalfNormal
+    ) -> TensorVariable:
         text = f"HalfNormal({_listed(scale)})"
         sigma = _fixed_size(f"{name}_scale", scale)
-        return self._add(
-            name, dims, text, lambda n, **shape: pm.HalfNormal(n, sigma, **shape), positive=True
-        )
+        return self._add(name, dims, text, lambda n, **shape: kind(n, sigma, **shape), positive=True)
 
     def beta(self, marker: LinearPredictor, dim: str) -> TensorVariable:
         name, root = f"{marker.name}_beta", whitening(marker.x)
@@ -183,10 +202,10 @@ class Priors:
         scales = np.ones(len(axes))  # a frailty's
         for own in spec.predictors.values():
             design = own.z @ axes[np.ix_(own.effects, own.effects)]
-            scales[own.effects] = coefficient_spreads(design, 2.5 * own.spread)
+            scales[own.effects] = coefficient_spreads(design, WIDTH * own.spread)
         if name not in self.given:
             scales = np.array(self.choices.setdefault("scales", scales.tolist()))
-        return self._half_normal(name, ("effect",), scales)
+        return self._half_normal(name, ("effect",), scales, _WideHalfNormal)
 
     def random_partial(self, spec: Specification) -> TensorVariable:
         """Partial correlations, shifted to (0, 1), that make each block's correlations LKJ.

@@ -5,6 +5,6 @@ default_role = "code"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 html_show_copyright = False
 html_theme_options = {"page_width": "1150px"}

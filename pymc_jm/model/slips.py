@@ -8,7 +8,6 @@ import pandas as pd
 from scipy import stats
 
 from pymc_jm.errors import DataWarning, warn
-from pymc_jm.model.course import entry_times
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.expressions import compared_labels
 from pymc_jm.model.functions import as_text
@@ -56,8 +55,7 @@ def _two_clocks(spec: Specification) -> Iterator[str]:
     cohort, tables = spec.cohort, [spec.cohort.visits, spec.late_visits]
     times = pd.concat([pd.Series(t.frame[cohort.time].to_numpy(), t.subject) for t in tables])
     first, last = times.groupby(level=0).min(), times.groupby(level=0).max()
-    entry = entry_times({name: event.spells for name, event in spec.events.items()}, len(spec.ids))
-    entry, end = entry[last.index], cohort.end[last.index]
+    entry, end = spec.entry[last.index], cohort.end[last.index]
     if not _rise_together((last - first).to_numpy(), end - entry):
         return
     stop = next(iter(spec.events.values())).formula.stop

@@ -113,7 +113,7 @@ class Specification:
             drop_late=after_follow_up == "drop",
         )
         self.ids = self.cohort.subjects.ids
-        self.first_entry = float(entry_times(spells, len(self.ids)).min())
+        self.entry = entry_times(spells, len(self.ids))
         if "grouping" in chosen:
             self.grouping = Grouping(**chosen["grouping"])
         else:
@@ -176,7 +176,7 @@ class Specification:
     @property
     def time_zero(self) -> float:
         """The first time of which the model speaks."""
-        return 0.0 if self.from_origin else self.first_entry
+        return 0.0 if self.from_origin else float(self.entry.min())
 
     @property
     def factor_columns(self) -> set[str]:
@@ -205,8 +205,7 @@ class Specification:
     @property
     def carried_back(self) -> dict[str, tuple[int, float]]:
         """By covariate: how many subjects have no value at entry, and for what share of the time."""
-        end, found = self.cohort.end, {}
-        entry = entry_times({name: event.spells for name, event in self.events.items()}, len(end))
+        entry, end, found = self.entry, self.cohort.end, {}
         for column in self.followed_covariates:
             history = self.cohort.history(column)
             unknown = history.time[np.searchsorted(history.subject, np.arange(len(end)))] - entry

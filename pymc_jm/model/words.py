@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from pymc_jm.model.course import entry_times
 from pymc_jm.model.events import EventModel
 from pymc_jm.model.functions import as_text
 from pymc_jm.model.markers import MarkerModel
@@ -16,9 +15,8 @@ MAX_STATUSES = 12
 
 
 def in_words(spec: Specification, priors: Priors) -> str:
-    cohort, course = spec.cohort, spec.course
+    cohort, course, entry = spec.cohort, spec.course, spec.entry
     lines = [f"Joint model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}"]
-    entry = entry_times({name: event.spells for name, event in spec.events.items()}, len(spec.ids))
     lines += [f"  visits {_range(cohort.visit_times)}; entry {_range(entry)}; exit {_range(cohort.end)}"]
     lines += ["", "Markers"]
     for marker in spec.markers.values():
@@ -117,5 +115,5 @@ def _effect_lines(spec: Specification) -> Iterator[str]:
     yield from (f"  {', '.join(labels[spec.blocks == block])}" for block in dict.fromkeys(spec.blocks))
     if spec.from_origin:
         yield "  their distribution is as at time 0, before any subject is lost (effects_at='origin')"
-    elif entry_times({name: event.spells for name, event in spec.events.items()}, len(spec.ids)).any():
+    elif spec.entry.any():
         yield "  their distribution is that of subjects as they enter (effects_at='entry')"

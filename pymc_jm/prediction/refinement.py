@@ -1,12 +1,11 @@
 """How fine the hazard integral must be at some parameter values."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_jm.errors import ConvergenceWarning
+from pymc_jm.errors import ConvergenceWarning, warn
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.terms import event_data, event_terms
 from pymc_jm.prediction.curves import Values
@@ -50,10 +49,9 @@ def needed_refinement(spec: Specification, draws: Sequence[Values]) -> int:
                 break
             refinement *= 2
     if error >= TOLERANCE:
-        warnings.warn(
+        warn(
             f"With {FINEST} times the nodes, the hazard integral can still shift an estimate by about "
             f"{error:.2g} standard errors. Look for a huge coefficient, or give the event more `knots`.",
             ConvergenceWarning,
-            stacklevel=2,
         )
     return refinement

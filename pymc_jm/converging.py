@@ -11,10 +11,8 @@ from pymc_jm.errors import ConvergenceWarning, InterruptWarning, MemoryLimitErro
 from pymc_jm.extension import subject_variables
 from pymc_jm.fitting import Fitter
 from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics, small_variables
-from pymc_jm.sampling.methods import MetropolisStep
 
 DRAWS, MAX_DRAWS = 1000, 8000
-CRAWLING = 20  # draws for each effective one, past which long paths are cheaper than more draws
 CURABLE = "chains disagree", "few effective draws"
 
 
@@ -64,24 +62,14 @@ def checked(fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], may_go_
 def _carried_on(
     fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], ess: float
 ) -> xr.DataTree | None:
-    """A longer or better run, or None if no run within the limits would do."""
+    """A longer run, or None if no run within the limits would do."""
     posterior = idata["posterior"].to_dataset()
     chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
     later = {name: x for name, x in options.items() if name not in ("initvals", "var_names", "tune")}
-    announce = (lambda _: None) if options.get("quiet") else logging.getLogger("pymc").info
-    if ess * CRAWLING < chains * draws and "long_paths" not in options | posterior.attrs:
-        announce("The chains crawl, so they go on afresh with `long_paths`.")
-        # Such draws would take many good ones to outweigh, so they count as warm-up.
-        later |= {"long_paths": True, "tune": MetropolisStep.default_tune_steps}
-        fresh = fitter.sample(DRAWS, idata, later)
-        is_whole = (fresh["posterior"].sizes["chain"], fresh["posterior"].sizes["draw"]) == (
-            chains,
-            DRAWS,
-        )
-        return fresh if is_whole else None
     if not (draws < MAX_DRAWS and ess * MAX_DRAWS / draws > MIN_ESS):
         return None
-    announce(f"Not converged after {draws} draws, so going on.")
+    if not options.get("quiet"):
+        logging.getLogger("pymc").info(f"Not converged after {draws} draws, so going on.")
     if "b" not in (options.get("var_names") or fitter.default_names(chains, 2 * draws)):
         idata = idata.copy()
         idata["posterior"] = posterior.drop_vars("b", errors="ignore")

@@ -47,7 +47,6 @@ class Fitter:
 
     def _default_steps(self, options: dict[str, Any], searches: bool) -> Sequence[BlockedStep]:
         tuning = {name: options.pop(name) for name in ("target_accept", "sweeps") if name in options}
-        long_paths = options.pop("long_paths", False)
         compile_kwargs = _compile_kwargs(options)
         effects = subject_variables(self.model)
         chosen = self._cached(
@@ -56,7 +55,7 @@ class Fitter:
         )
         for step in chosen:
             assert isinstance(step, MetropolisStep)
-            step.searches, step.long_paths = searches, long_paths
+            step.searches = searches
         return chosen
 
     def _trace(self, names: Sequence[str]) -> NDArray:
@@ -138,7 +137,7 @@ class Fitter:
     ) -> Recording:
         """Run new chains, or go on from those in `after`."""
         own = going_on(self.model, after, options) if after else options
-        attrs = _attributes(own, options["random_seed"])
+        attrs = provenance(options["random_seed"])
         recording = Recording(draws, self._for_pymc(draws, own, bool(after)), attrs, held)
         recording.sample(self.model)
         return recording
@@ -202,7 +201,7 @@ class Fitter:
         names = next((list(run["posterior"].data_vars) for run in saved.values()), names)
 
         def add(group: list[int], count: int, own: dict[str, Any]) -> None:
-            attrs = _attributes(own, seed)
+            attrs = provenance(seed)
             writer = Writer(checkpoint, group, attrs)
             with HeldInterrupts() as held:
                 recording = Recording(count, self._for_pymc(count, own, group[0] in saved), attrs, held)
@@ -226,11 +225,6 @@ def _as_integer(seed: Any) -> int:
     if isinstance(seed, int | np.integer) and 0 <= seed < 2**SEED_BITS:
         return int(seed)
     return int(get_random_generator(seed).integers(2**SEED_BITS))
-
-
-def _attributes(options: dict[str, Any], seed: int) -> dict[str, Any]:
-    """Long paths are noted so that a resumed run has them too."""
-    return provenance(seed) | ({"long_paths": 1} if options.get("long_paths") else {})
 
 
 def _compile_kwargs(options: dict[str, Any]) -> dict[str, Any]:

@@ -183,8 +183,8 @@ class JointModel(Predictions):
         Parameters
         ----------
         draws
-            Per chain. By default 1,000. A new default run then goes on as its chains need: with
-            `long_paths` if they crawl, and to as many as 8,000 draws.
+            Per chain. By default 1,000. A new default run then goes on as its chains need, to as
+            many as 8,000 draws.
         resume
             An earlier result. Its chains go on after a short discarded re-tune, and the result
             holds the old draws and the new.
@@ -192,7 +192,7 @@ class JointModel(Predictions):
             A folder, to which each chain adds its new draws every `checkpoint_seconds`. The same
             call later goes on from there, until each chain has `draws`.
         options
-            Arguments of `pm.sample`, or `target_accept`, `sweeps` and `long_paths` of `jm.steps`.
+            Arguments of `pm.sample`, or `target_accept` and `sweeps` of `jm.steps`.
         """
         if resume is not None and checkpoint is not None:
             raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")

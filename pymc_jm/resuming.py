@@ -34,11 +34,8 @@ def going_on(model: pm.Model, chains: Sequence[xr.DataTree], options: dict[str, 
     # The earlier run may have had this same seed, and must not be repeated.
     place = zlib.crc32(b"".join(x.tobytes() for start in starts for x in start.values()))
     rng = np.random.default_rng([options["random_seed"], *map(length, chains), place])
-    has_own_sampler = options.keys() & {"step", "nuts_sampler"}
-    has_long_paths = "long_paths" in ends[0].attrs and not has_own_sampler
     return (
         {"tune": RETUNE}
-        | ({"long_paths": True} if has_long_paths else {})
         | options
         | {"chains": len(chains), "var_names": list(ends[0]), "initvals": starts, "random_seed": rng}
     )

@@ -7,7 +7,6 @@ import sys
 import threading
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import arviz as az
 import numba
@@ -18,7 +17,6 @@ import pytest
 from support import EVENT, assert_agree, joint, trial
 
 import pymc_jm as jm
-from pymc_jm.sampling.long_path import LongPath
 
 V, S = trial(60)
 QUICK = {"random_seed": 1, "quiet": True}
@@ -81,19 +79,6 @@ def test_default_run_goes_on_until_it_converges(model, monkeypatch):
         longer = model.fit(chains=2, **QUICK)
     assert longer.posterior.sizes["draw"] in (2000, 4000, 8000)
     assert model.summary(longer)["ess_tail"].min() >= 2500
-
-
-def test_crawling_chains_go_on_afresh_with_long_paths(model, idata, monkeypatch):
-    monkeypatch.setattr("pymc_jm.joint_model.DRAWS", 20)
-    monkeypatch.setattr("pymc_jm.converging.DRAWS", 600)
-    monkeypatch.setattr("pymc_jm.converging.CRAWLING", 0)
-    with mock.patch.object(LongPath, "__call__", autospec=True, side_effect=LongPath.__call__) as paths:
-        fresh = model.fit(chains=2, cores=1, **QUICK)
-    assert paths.call_count >= 2 * 600
-    assert fresh.posterior.sizes["draw"] % 600 == 0
-    assert fresh.posterior.attrs["long_paths"]
-    names = [name for name in idata.posterior if name not in ("b", "random_corr")]
-    assert_agree(*(az.summary(fit, var_names=names, round_to="none") for fit in (fresh, idata)))
 
 
 def interrupt_later_warm_up(trace, draw):

@@ -5,7 +5,6 @@ mean change over independent replicates must be zero, and must not be once a ter
 """
 
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
@@ -15,11 +14,10 @@ from support import LIMIT, PYTHON_MODE
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
-from pymc_jm.proposals.halving import Path, halve_until_stable
-from pymc_jm.proposals.leaps import Warp, leap
-from pymc_jm.sampling import long_path
-from pymc_jm.sampling.moves import Outcome
+from pymc_jm.proposals.leapfrog import Boundaries, leap
+from pymc_jm.sampling import subject_move
 from pymc_jm.sampling.rule import Ratio
+from pymc_jm.sampling.sweep import Schedule
 
 N = 3
 TIMES = np.array([0.0, 1.0])
@@ -141,17 +139,35 @@ CASES = {
 COMPILED = {"joint", "effects", "alpha-carried"} | {c for c in CASES if "gradient" in c or "gibbs" in c}
 
 
-def frozen_step(case, **more):
+@cache
+def frozen_step(case):
     make, variables, options, _ = CASES[case]
     model = tiny_model()
     point, data = simulate(np.random.default_rng(0))
     pm.set_data(data, model=model)
-    step = make(variables, model=model, **options | more, **({} if case in COMPILED else PYTHON_MODE))
+    step = make(variables, model=model, **options, **({} if case in COMPILED else PYTHON_MODE))
     step.setup_chain(np.random.default_rng(2), 70, 0)
     for _ in range(70):
         point, _ = step.step(point)
     step.stop_tuning()
     return step
+
+
+def drop_term(term, monkeypatch):
+    """Plant a bug in the rule, for the parameters and for the subjects."""
+    decide = getattr(subject_move._decide, "whole", subject_move._decide)
+
+    def log_ratio(ratio):
+        return ratio.log_target + (ratio.log_jacobian if term == "proposal" else ratio.log_proposal)
+
+    def faulty(*arguments):
+        *fields, log_proposal, uniform = arguments
+        wrong = 0 * log_proposal if term == "proposal" else log_proposal - fields[7] + fields[3]
+        return decide(*fields, wrong, uniform)
+
+    faulty.whole = decide
+    monkeypatch.setattr(Ratio, "log_ratio", property(log_ratio))
+    monkeypatch.setattr(subject_move, "_decide", faulty)
 
 
 SLOW = COMPILED - {"joint"}
@@ -167,75 +183,78 @@ def test_invariant_only_with_every_term(case, monkeypatch):
     assert drift < LIMIT
     assert movement > 0.3
 
-    monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
-    assert drift_and_movement(step, *size)[0] > LIMIT
-    if CASES[case][3]:
-        monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_proposal))
-        assert drift_and_movement(step, *size)[0] > LIMIT
+    for term in ["proposal", "jacobian"] if CASES[case][3] else ["proposal"]:
+        drop_term(term, monkeypatch)
+        # A slight bug needs more replicates to show.
+        assert any(drift_and_movement(step, k * size[0], size[1])[0] > LIMIT for k in (1, 4))
 
 
-@pytest.fixture
-def long_path_alone(monkeypatch):
-    step = frozen_step("joint", long_paths=True)
-    monkeypatch.setattr(
-        type(step.chain), "_move", lambda self, move, state, *_: (state, Outcome(*[0] * 7))
-    )
-    return step
+def assert_invariant_only_with_proposal_term(step, monkeypatch, moves):
+    drift, movement = drift_and_movement(step, 3000, moves)
+    assert drift < LIMIT
+    assert movement > 0.3
+    drop_term("proposal", monkeypatch)
+    assert drift_and_movement(step, 3000, moves)[0] > LIMIT
+
+
+SCHEDULES = {
+    "several rounds": Schedule(sweeps=2, rounds=3),
+    "a period": Schedule(sweeps=2, period=3),
+    "a joint path": Schedule(rounds=2, joint_leaps=8),
+    "the joint path alone": Schedule(sweeps=0, joint_leaps=8),
+}
 
 
 @pytest.mark.slow
-def test_long_path_drifts_without_its_momenta(long_path_alone, monkeypatch):
-    monkeypatch.setattr(Ratio, "log_ratio", property(lambda r: r.log_target + r.log_jacobian))
-    assert drift_and_movement(long_path_alone, 3000, 2)[0] > LIMIT
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_every_schedule_is_invariant(name, monkeypatch):
+    step = frozen_step("joint")
+    monkeypatch.setattr(step.chain.sweeper, "schedule", SCHEDULES[name])
+    assert_invariant_only_with_proposal_term(step, monkeypatch, moves=3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("angle", [None, 1.6], ids=["as tuned", "mostly halved"])
-def test_long_path_is_invariant_only_with_its_thermostats_jacobian(long_path_alone, angle, monkeypatch):
-    step = long_path_alone
-    if angle:
-        step.chain._long_path._angle.size = angle
-    drift, movement = drift_and_movement(step, 3000, 2)
+@pytest.mark.parametrize("shares", [(1.0, 0.0), (0.0, 1.0), (0.0, 0.0)], ids=["langevin", "t", "redraw"])
+def test_each_subject_proposal_is_invariant(shares, monkeypatch):
+    step = frozen_step("effects")
+    monkeypatch.setattr(step.chain.sweeper.subjects, "shares", shares)
+    assert_invariant_only_with_proposal_term(step, monkeypatch, moves=6)
+
+
+@pytest.mark.slow
+def test_paths_that_bounce_off_zero_are_invariant(monkeypatch):
+    step = frozen_step("v-gradient-log")
+    boundaries = Boundaries(centre=np.array([-0.5]), power=np.array([0.5]))
+    monkeypatch.setattr(step.chain.sweeper.parameters.proposal, "boundaries", boundaries)
+    assert_invariant_only_with_proposal_term(step, monkeypatch, moves=6)
+
+
+@pytest.mark.slow
+def test_diverged_paths_are_retried_invariantly_only_if_the_way_back_is_checked(monkeypatch):
+    step = frozen_step("v-gradient-log")
+    proposal = step.chain.sweeper.parameters.proposal
+    monkeypatch.setattr(proposal, "root", 2 * proposal.root)
+    drift, movement = drift_and_movement(step, 3000, 6)
     assert drift < LIMIT
     assert movement > 0.3
 
-    monkeypatch.setattr(long_path, "_leap", lambda *args, leap=long_path._leap: (leap(*args)[0], 0.0))
-    monkeypatch.setattr(long_path, "MAX_ERROR", np.inf)
-    assert drift_and_movement(step, 3000, 2)[0] > LIMIT
+    def unchecked(target, current, rng):
+        momentum = rng.standard_normal(1)
+        path = proposal.follow(current, momentum, 1.0, 2)
+        path = path if path.is_stable else proposal.follow(current, momentum, 0.25, 8)
+        return path.end, path.log_correction
 
-
-def test_a_thermostatted_leap_is_reversible_with_the_stated_jacobian():
-    def leapt(start):
-        u, momenta, reach = start[:1, None], start[1:].reshape(2, 1, 1).copy(), np.array([0.8])
-        u, opening = long_path._leap(u, -(u**3), momenta, reach, 0.0, 0.3, 0.5)
-        u, closing = long_path._leap(u, -(u**3), momenta, reach, 0.3, 0.0, 0.0)
-        return np.r_[u.ravel(), -momenta.ravel()], opening + closing
-
-    start = np.array([0.3, -1.5, 0.9])
-    end, log_jacobian = leapt(start)
-    np.testing.assert_allclose(leapt(end)[0], start)
-    jacobian = [(leapt(start + 1e-6 * axis)[0] - end) / 1e-6 for axis in np.eye(3)]
-    assert abs(log_jacobian) > 0.1
-    assert np.linalg.slogdet(jacobian)[1] == pytest.approx(log_jacobian, abs=1e-4)
-
-
-@pytest.mark.parametrize(("coarse_error_back", "is_reversible"), [(9.0, True), (0.0, False)])
-def test_a_halved_path_is_reversible_only_if_the_way_back_is_halved(coarse_error_back, is_reversible):
-    def follow(start, momentum, split):
-        error = 0.0 if split > 1 else 9.0 if momentum > 0 else coarse_error_back
-        return Path(start, start, momentum, error)
-
-    found = halve_until_stable(follow, SimpleNamespace(log_density=0.0), 1.0, tolerance=2, most=3)
-    assert (len(found.tries), found.is_reversible) == (2, is_reversible)
+    monkeypatch.setattr(proposal, "propose", unchecked)
+    assert drift_and_movement(step, 3000, 6)[0] > LIMIT
 
 
 def test_a_leap_that_bounces_off_zero_is_reversible_and_keeps_volume():
     root = np.array([[1.0, 0.0], [0.6, 0.8]])
-    warp = Warp(np.zeros(2), np.array([0.0, 1.0]), np.array([False, True]))
+    boundaries = Boundaries(np.zeros(2), np.array([0.0, 1.0]))
 
     def drifted(start):
         y, momentum = start[:2].copy(), start[2:].copy()
-        leap(y, momentum, np.zeros(2), root, *warp, 0.0, 1.0)
+        leap(y, momentum, np.zeros(2), root, *boundaries, 0.0, 1.0)
         return np.r_[y, -momentum]
 
     start = np.array([0.3, -0.5, -1.0, -1.5])

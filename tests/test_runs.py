@@ -166,7 +166,7 @@ def test_error_in_a_continuation_is_raised(model, monkeypatch):
 
 
 def test_none_means_the_default(model):
-    names = "cores chains var_names step trace nuts_sampler initvals target_accept long_paths callback"
+    names = "cores chains var_names step trace nuts_sampler initvals target_accept callback"
     blank = dict.fromkeys(names.split())
     first = model.fit(3, **SHORT | blank)
     assert first.posterior["b"].shape == (4, 3, 60, 2)

@@ -10,6 +10,7 @@ from support import PYTHON_MODE, assert_moments, sample
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Proposal, RandomWalk
+from pymc_jm.sampling.sweep import Schedule
 
 N, NOISE = 12, 0.7
 WHO = np.repeat(np.arange(N), 2)
@@ -112,6 +113,19 @@ def test_statistics_hold_the_rule_and_save(model, explicit, tmp_path):
     assert abs(recorded["mu_acceptance"].mean() - 0.44) < 0.15
 
 
+def test_a_skipped_move_has_no_statistics(model, tuned):
+    (step,) = tuned
+    step.setup_chain(np.random.default_rng(0), 0, 0)
+    step.chain.sweeper.schedule = Schedule(period=2, joint_leaps=3)
+    point, (first,) = step.step(model.initial_point())
+    _, (second,) = step.step(point)
+    assert np.isfinite(list(first.values())).all()
+    skipped = {name for name, value in second.items() if np.isnan(value)}
+    assert skipped == {name for name in first if name.startswith("b_")} - {"b_nonfinite"}
+    log_ratio = sum(second[f"joint_log_{term}"] for term in ("target", "jacobian", "proposal"))
+    assert second["joint_acceptance"] == pytest.approx(min(1, np.exp(log_ratio)))
+
+
 def test_progress_bar_shows_acceptance(model, tuned, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     sample(tuned, model=model, quiet=False)
@@ -124,7 +138,7 @@ def test_warm_up_disperses_chains(model, tuned):
 
 
 def test_nothing_but_sampling_moves_an_untuned_chain(model, tuned, monkeypatch):
-    monkeypatch.setattr("pymc_jm.sampling.rule.Ratio.accepts", lambda self, uniform: np.less(uniform, 0))
+    monkeypatch.setattr("pymc_jm.sampling.rule.Ratio.accepts", lambda self, uniform: False)
     idata = sample(tuned, 3, tune=0, model=model, initvals={"mu": 3.0})
     np.testing.assert_allclose(idata.posterior["mu"], 3.0)
 

@@ -7,7 +7,7 @@ import pytest
 from support import PYTHON_MODE
 
 import pymc_jm as jm
-from pymc_jm.density.carry import fit_carry, temper_carry
+from pymc_jm.density.carry import carry_at_modes, fit_carry, with_noise_shares
 from pymc_jm.density.modes import concave
 from pymc_jm.proposals import RandomWalk
 
@@ -55,6 +55,18 @@ def not_normal():
     return ["b0", "b1"], b0, pm.Normal("b1", b0 / 3, 1), pt.eye(2)
 
 
+def sd_by_group():
+    sd = pm.HalfNormal("sd", shape=(2, 2))[np.arange(N) % 2]
+    b = pm.Normal("b", pm.Normal("mean", shape=2), sd, shape=(N, 2))
+    return ["b"], b[:, 0], b[:, 1], pt.eye(2)
+
+
+def one_sd_by_group():
+    sd, by_group = pm.HalfNormal("sd"), pm.HalfNormal("by_group", shape=2)[np.arange(N) % 2]
+    z0, z1 = pm.Normal("z0", shape=N), pm.Normal("z1", shape=N)
+    return ["z0", "z1"], sd * z0, 0.2 + by_group * z1, pt.diag(pt.stack([sd, 1]))
+
+
 def joint_model(effects):
     with pm.Model() as model:
         names, intercept, slope, scale = effects()
@@ -65,7 +77,9 @@ def joint_model(effects):
     return model, names
 
 
-@pytest.mark.parametrize("effects", [centred, non_centred, transposed, separate, not_normal])
+@pytest.mark.parametrize(
+    "effects", [centred, non_centred, transposed, separate, not_normal, sd_by_group, one_sd_by_group]
+)
 def test_carried_density(effects):
     model, names = joint_model(effects)
     (step,) = jm.steps(names, model=model, **PYTHON_MODE)
@@ -99,7 +113,7 @@ def test_carried_density(effects):
 
     natural = model.compile_logp(jacobian=False, mode="FAST_COMPILE")
     change = natural(target.write(moved, point)) - natural(point)
-    assert step.chain.moves[1].ratio(state, moved, 0.0).log_target == pytest.approx(change)
+    assert step.chain.sweeper.parameters.ratio(state, moved, 0.0).log_target == pytest.approx(change)
 
     scale = model.replace_rvs_by_values([model["scale"]])[0]
     scale = model.compile_fn(
@@ -160,11 +174,34 @@ def test_carry_follows_a_normal_marker_far_down_its_residual_sd():
         pm.Normal("y", mean + b[WHO], pm.HalfNormal("sigma"), observed=Y)
     target = jm.steps(b, model=model, **PYTHON_MODE)[0].target
     anchor, u = np.array([0.0, -1.0]), np.zeros((1, N))
-    fit_carry(target, anchor, target.evaluate(anchor, u))
+    target.approximation = carry_at_modes(target, anchor, target.evaluate(anchor, u))
 
     def distance_from_the_modes():
         return np.abs(target.evaluate(np.array([0.5, -2.5]), u).subject_gradient).max()
 
     assert distance_from_the_modes() > 2
-    temper_carry(target, anchor + RNG.normal(size=(20, 2)))
+    draws = anchor + RNG.normal(size=(20, 2))
+    target.approximation = with_noise_shares(target, target.approximation, draws)
     assert distance_from_the_modes() < 0.05
+
+
+def test_carry_is_exact_for_normal_subjects_whose_sd_differs_by_group():
+    with pm.Model() as model:
+        b = pm.Normal("b", 0, pm.HalfNormal("sd", shape=2)[np.arange(N) % 2], shape=N)
+        pm.Normal("y", b[WHO], 0.3, observed=Y)
+    target = jm.steps(b, model=model, **PYTHON_MODE)[0].target
+    untouched = target.approximation
+    fitted = fit_carry(target, np.zeros(2), np.random.default_rng(0).normal(size=(9, 1, N)))
+    assert target.approximation is untouched
+    u = np.random.default_rng(1).normal(size=(1, N))
+    far = target.given(fitted).evaluate(np.array([-3.0, 1.0]), u)
+    np.testing.assert_allclose(far.subject_gradient, -u, atol=0.02)
+
+
+def test_one_subjects_invalid_sd_spoils_no_other_subject():
+    with pm.Model() as model:
+        b = pm.Normal("b", 1, 0.5, shape=N)
+        pm.Normal("y", 0, b[WHO], observed=Y)
+    step = jm.RandomEffectsMetropolis(b, model=model, **PYTHON_MODE)
+    ratio = step.ratio({"b": np.ones(N)}, {"b": [-1, 1.1, 1.1, 1.1]})
+    assert ratio.is_nonfinite.tolist() == [True, False, False, False]

@@ -23,8 +23,8 @@ def timed(number: int) -> dict:
     else:
         work, ours = tumour_growth(), "steps"
     (own,), (nutpie,) = (measure(work, sampler, seeds=1) for sampler in (ours, "nutpie"))
-    ratios = {kind: own[kind] / nutpie[kind] for kind in ("bulk", "tail")}
-    return {"name": name, "nutpie ESS/s": nutpie["bulk"], **ratios, "r_hat": own["r_hat"]}
+    ratio = own["rate"] / nutpie["rate"]
+    return {"name": name, "nutpie ESS/s": nutpie["rate"], "ratio": ratio, "r_hat": own["r_hat"]}
 
 
 if __name__ == "__main__":
@@ -33,4 +33,4 @@ if __name__ == "__main__":
     parser.add_argument("--names", nargs="+", choices=NAMES, default=NAMES)
     arguments = parser.parse_args()
     rows = run_missing(arguments.folder, map(NAMES.index, arguments.names), timed).set_index("name")
-    print(rows.round(3).assign(met=(rows["bulk"] >= TARGET) & (rows["tail"] >= TARGET / 2)).to_string())
+    print(rows.round(3).assign(met=rows["ratio"] >= TARGET).to_string())

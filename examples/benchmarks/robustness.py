@@ -120,7 +120,7 @@ def attempt(seed: int) -> dict[str, Any]:
         "slowest": " ".join(ess.idxmin()),
         "warned": any(warning.category is jm.ConvergenceWarning for warning in caught),
         "draws": idata.posterior.sizes["draw"],
-        "long paths": "long_paths" in idata.posterior.attrs,
+        "joint paths": bool(idata.sample_stats["joint_acceptance"].notnull().any()),
         "seconds": time.process_time() - start,
     }
 

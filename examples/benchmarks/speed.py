@@ -4,6 +4,8 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
 from unittest import mock
 
 import arviz as az
@@ -12,9 +14,9 @@ import nutpie
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from batches import run_missing
 from scipy.stats import gmean
-from threadpoolctl import threadpool_limits
-from workloads import Workload, available_workloads
+from workloads import Workload, available_workloads, is_effect
 
 import pymc_jm as jm
 
@@ -24,12 +26,14 @@ type Run = tuple[
 
 SAMPLING = {"draws": 2000, "chains": 2, "cores": 1}
 QUIETLY = SAMPLING | {"quiet": True, "compute_convergence_checks": False}
-# The least ratio to nutpie's bulk ESS per second: on each workload, and in geometric mean.
-TARGETS = {"fit": (10, 30), "steps": (4, 12), "explicit": (1, 1)}
 
 
 def stored(model: pm.Model) -> list[str]:
-    return [v.name for v in model.free_RVs + model.deterministics if v.name != "b"]
+    return [v.name for v in model.free_RVs + model.deterministics if not is_effect(v.name)]
+
+
+def default_steps(model: pm.Model) -> list:
+    return jm.steps([rv for rv in model.free_RVs if is_effect(rv.name)], model=model)
 
 
 def compile_nutpie(work: Workload) -> Run:
@@ -46,7 +50,7 @@ def sample_with(work: Workload, model: pm.Model, step: list) -> Run:
 
 def compile_steps(work: Workload) -> Run:
     model = work.plain()
-    return sample_with(work, model, jm.steps("b", model=model))
+    return sample_with(work, model, default_steps(model))
 
 
 def compile_explicit(work: Workload) -> Run:
@@ -109,8 +113,7 @@ def measure(work: Workload, sampler: str, seeds: int) -> Iterator[dict[str, floa
         baselines = [name for name in idata.posterior if name.endswith("_log_baseline")]
         slowest = az.summary(idata, var_names=baselines)["ess_bulk"].min() if baselines else float("nan")
         yield {
-            "bulk": counts * summary["ess_bulk"].min() / seconds,
-            "tail": counts * summary["ess_tail"].min() / seconds,
+            "rate": counts * summary[["ess_bulk", "ess_tail"]].min(axis=None) / seconds,
             "baseline": slowest / summary["ess_bulk"].min(),
             "r_hat": summary["r_hat"].max(),
             "seconds": seconds,
@@ -118,52 +121,48 @@ def measure(work: Workload, sampler: str, seeds: int) -> Iterator[dict[str, floa
         }
 
 
-def plot(medians: pd.DataFrame, path: str) -> None:
-    ratios = medians["bulk"].unstack("sampler").div(medians.loc["nutpie", "bulk"], axis=0)
+def plot(ratios: pd.DataFrame, path: str) -> None:
     names = {"fit": "model.fit()", "steps": "jm.steps()", "explicit": "explicit list"}
-    ratios = ratios.drop(columns="nutpie").rename(columns=names)
-    _, axes = plt.subplots(figsize=(6.5, 3.6), layout="constrained")
-    for name, column in ratios.sort_values(ratios.columns[0]).items():
+    _, axes = plt.subplots(figsize=(6.5, 4.6), layout="constrained")
+    for name, column in ratios.sort_values("steps").rename(columns=names).items():
         axes.plot(column, column.index, "o", label=name)
     axes.axvline(1, color="grey", linestyle=":")
-    axes.set(xscale="log", xlabel="Minimum bulk ESS per CPU second, as a multiple of nutpie's")
+    axes.set(xscale="log", xlabel="Minimum ESS per CPU second, as a multiple of nutpie's")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(axis="y", alpha=0.3)
     axes.legend(frameon=False)
     axes.figure.savefig(path, dpi=110)
 
 
-def report(medians: pd.DataFrame) -> None:
-    print(medians.round(3).to_string())
-    for sampler in medians.index.unique("sampler").drop("nutpie"):
-        ratios = (medians.loc[sampler] / medians.loc["nutpie"])[["bulk", "tail"]]
-        each, overall = TARGETS[sampler]
-        goals = pd.Series({"bulk": 1, "tail": 0.5})
-        met = (ratios >= each * goals).all(axis=1)
-        ratios.loc["geometric mean"] = gmean(ratios)
-        met["geometric mean"] = (ratios.iloc[-1] >= overall * goals).all()
-        print(
-            f"\n{sampler} / nutpie (targets: {each} on each, {overall} overall; half that in tail ESS)"
-        )
-        print(ratios.round(1).assign(met=met).to_string())
+def timed_runs(work: Workload, samplers: list[str], seeds: int, nutpie_seeds: int) -> dict:
+    """Each sampler's runs. A workload without formulas has no `fit`."""
+    runs = {"nutpie": list(measure(work, "nutpie", nutpie_seeds))}
+    return runs | {s: list(measure(work, s, seeds)) for s in samplers if s != "fit" or work.built}
+
+
+def report(workloads: dict[str, Workload]) -> None:
+    """Time the workloads that the command line picks."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="keeps the results, so that a run can be resumed")
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=["fit", "steps"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--nutpie-seeds", type=int, default=3)
+    parser.add_argument("--plot", help="a PNG file to write")
+    given, names = parser.parse_args(), list(workloads)
+    runs = run_missing(
+        given.folder,
+        map(names.index, given.workloads),
+        lambda k: timed_runs(workloads[names[k]], given.samplers, given.seeds, given.nutpie_seeds),
+    )
+    rates = runs.map(lambda own: median(run["rate"] for run in own), na_action="ignore")
+    rates = rates.rename(index=dict(enumerate(names)))
+    ratios = rates.drop(columns="nutpie").div(rates["nutpie"], axis=0)
+    print(ratios.join(rates["nutpie"].rename("nutpie, ESS/s")).round(2).to_string())
+    print("geometric mean:", ratios.apply(gmean, nan_policy="omit").round(1).to_dict())
+    if given.plot:
+        plot(ratios, given.plot)
 
 
 if __name__ == "__main__":
-    workloads = available_workloads()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
-    parser.add_argument("--samplers", nargs="+", choices=TARGETS, default=["fit", "steps"])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--plot", help="a PNG file to write")
-    arguments = parser.parse_args()
-    rows = []
-    with threadpool_limits(1):
-        for name in arguments.workloads:
-            for sampler in ["nutpie", *arguments.samplers]:
-                for row in measure(workloads[name], sampler, arguments.seeds):
-                    print(name, sampler, *(f"{k} {v:.3f}" for k, v in row.items()), flush=True)
-                    rows.append({"workload": name, "sampler": sampler} | row)
-    medians = pd.DataFrame(rows).groupby(["sampler", "workload"], sort=False).median()
-    report(medians)
-    if arguments.plot:
-        plot(medians, arguments.plot)
+    report(available_workloads())

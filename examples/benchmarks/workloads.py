@@ -1,10 +1,11 @@
 """The models that the benchmark times.
 
-The nine reference workloads are defined in `../shared/workloads`, beside the checkout. Without
+The nine plain and six hard workloads are defined in `../shared/workloads`, beside the checkout. Without
 that folder, the hand-written PBC example stands in, on the trial and on simulated data.
 """
 
 import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,7 @@ BETTER_NON_CENTRED = {"prothro", "boundary", "small"}  # for nutpie; the rest ar
 
 @dataclass
 class Workload:
-    plain: Callable[[], pm.Model]  # its random effects are named "b"
+    plain: Callable[[], pm.Model]  # its random effects are named "b", or start with "b_"
     summarise: Callable[[xr.DataTree], pd.DataFrame]
     built: Callable[..., jm.JointModel] | None = None  # the same formulas, with the default priors
 
@@ -141,6 +142,26 @@ def reference_workloads() -> dict[str, Workload]:
     }
 
 
+def is_effect(name: str) -> bool:
+    return name == "b" or name.startswith("b_")
+
+
+def hand_written(build: Callable[[], pm.Model]) -> Workload:
+    """With no formulas to match. Every free parameter counts."""
+    population = [rv.name for rv in build().free_RVs if not is_effect(rv.name)]
+    return Workload(build, partial(az.summary, var_names=population, round_to="none"))
+
+
+def hard_workloads() -> dict[str, Workload]:
+    sys.path.append(str(PLAIN_MODELS.parent))  # the hard models import the plain ones
+    hard = runpy.run_path(str(PLAIN_MODELS.with_name("hard_models.py")))
+
+    def build(name: str) -> pm.Model:
+        return hard["build"](name, name not in hard["NONCENTRED"])[0]
+
+    return {name: hand_written(partial(build, name)) for name in hard["MODELS"]}
+
+
 def on_its_own_graph(build: Callable[[], jm.JointModel]) -> Workload:
     """For a built model with no hand-written twin: nutpie samples `model.pymc`."""
     model = build()
@@ -153,4 +174,4 @@ def on_its_own_graph(build: Callable[[], jm.JointModel]) -> Workload:
 
 
 def available_workloads() -> dict[str, Workload]:
-    return reference_workloads() if PLAIN_MODELS.exists() else bundled_workloads()
+    return reference_workloads() | hard_workloads() if PLAIN_MODELS.exists() else bundled_workloads()

@@ -1,121 +1,203 @@
 """Fitting the Gaussian approximation along which random effects are carried.
 
-Arrays here have subjects first, for NumPy's batched linear algebra.
+The fit reads the density at a few points for each subject: draws from its posterior, or points
+around its mode. It needs first derivatives only, so a kink does not mislead it. Nothing here changes
+the target.
 """
 
 from functools import partial
 
 import numpy as np
 
-from pymc_jm.density.differences import difference_step
-from pymc_jm.density.modes import SPOKE, Subjectwise, concave, find_modes, finite
+from pymc_jm.density.carry_kernels import subject_gradients, uncarry
+from pymc_jm.density.differences import MISJUDGED, difference_step
+from pymc_jm.density.modes import Subjectwise, find_modes, finite
 from pymc_jm.density.target import Approximation, State, Target
 
 type Array = np.ndarray
 
-MAX_GROWTH = 0.3  # the SD, over the posterior, of the log of a subject's E
+ROUNDING = 1e-12  # relative to one; keeps a singular matrix invertible, and changes nothing else
+LAPLACE_RADIUS = 0.03  # in SDs: near enough for the mode's own curvature, and far enough for rounding
+MAX_WIDENINGS = 5  # each takes the square root of the error in a kink's scale
+RIDGE = 1e-3  # halves the growth of a curvature that is 3% of its subject's precision, as that is noise
 
 
-def _data_at(target: Target, theta: Array) -> Subjectwise:
+def laplace_carry(target: Target, x: Array, near: State) -> Approximation:
+    """Fitted to the curvature at each subject's mode. The search starts at the state `near`."""
+    mode, precision = _modes(target, x, near)
+    return fit_carry(target, x, _around(mode, precision / LAPLACE_RADIUS**2))
+
+
+def carry_at_modes(target: Target, x: Array, near: State) -> Approximation:
+    """As `laplace_carry`, but fitted one SD around the modes, as a kink's own curvature is endless."""
+    mode, precision = _modes(target, x, near)
+    for _ in range(MAX_WIDENINGS):
+        points = _around(mode, precision)
+        narrower, (_, precision) = precision, _gaussians(target, x, points)
+        if (np.einsum("nii->ni", narrower) < MISJUDGED * np.einsum("nii->ni", precision)).all():
+            break
+    return fit_carry(target, x, points)
+
+
+def _modes(target: Target, x: Array, near: State) -> tuple[Array, Array]:
     assert target.effects
-    x, rest = np.split(theta.copy(), [target.own.size])
-
-    def evaluate(u: Array) -> State:
-        target.rest = rest
-        return target.evaluate(x, u)
-
-    return Subjectwise(evaluate, target.effects.prior_precision)
+    data = Subjectwise(
+        partial(target.given(target.identity()).evaluate, x), target.effects.prior_precision
+    )
+    mode, factor = find_modes(data, target.standardised(near).T)
+    return mode.u, factor @ factor.mT
 
 
-def fit_carry(target: Target, x: Array, near: State, *, roughly: bool = False) -> None:
-    """Anchor the target's approximation at x and the present rest, searching from `near`.
+def _around(centre: Array, precision: Array) -> Array:
+    """The centre, and points one SD from it along and against each axis."""
+    axes = np.linalg.inv(_cholesky(precision)).transpose(1, 2, 0)
+    return np.array([centre, *(centre + axes), *(centre - axes)], order="C")
 
-    `roughly` lets the curvature follow only the log scales, which saves most of the evaluations.
-    """
-    anchor, rest = np.concatenate([x, target.rest]), target.rest
-    z = target.standardised(near).T
-    target.approximation = target.identity()
-    data = _data_at(target, anchor)
-    mode, factor = find_modes(data, z)
-    z, scale, unscale = mode.u.T, mode.scale, np.linalg.pinv(mode.scale)
-    root = scale @ np.linalg.inv(factor).mT
-    centre, covariance, unspoke = z @ scale.T, root @ root.mT, factor.mT @ unscale / SPOKE
 
-    def shifted(k: int, step: float) -> tuple[float, tuple[Subjectwise, State]]:
-        data = _data_at(target, anchor + step * np.eye(1, len(anchor), k)[0])
-        state = data.state(z)
-        return np.abs(state.subject_density - mode.subject_density)[:-1].max(), (data, state)
+def _cholesky(matrices: Array) -> Array:
+    return np.linalg.cholesky(matrices * (1 + ROUNDING * np.eye(matrices.shape[-1])))
 
-    # From here on, gradients and curvatures are in the scaled effects S z.
-    gradient = data.gradient(mode) @ unscale
-    falls = unscale.T @ data.falls(mode, SPOKE * unscale @ root)
-    curvature = falls @ unspoke
-    variance = np.einsum("nii->ni", covariance)
-    # Where the data say almost nothing, the relative change of their curvature is noise.
-    size = np.abs(np.einsum("nii->ni", curvature)) + 1e-2 / variance
-    relative = (np.einsum("nii->ni", curvature) / size).T
-    spokes = np.ascontiguousarray(SPOKE * root.transpose(2, 1, 0))  # (spoke, effect, subject)
-    weights = np.ascontiguousarray((unspoke / size[:, None, :]).transpose(1, 2, 0))
-    slopes = np.empty((len(target.linearised), 2, *z.T.shape), np.float32)
-    followed: list[int] = []
 
-    def growth_at(moved: Subjectwise, inverse: Array, shift: Array) -> Array:
-        """A hazard's curvature grows fast at a fixed point, but hardly at the mode, which gives way."""
-        there = inverse @ (centre + np.einsum("nij,nj->ni", covariance, shift)).T
-        slope, growth = moved.gradient(moved.state(there.T)), -relative
-        for spoke, weight in zip(spokes, weights, strict=True):
-            fall = slope - moved.gradient(moved.state((there + inverse @ spoke).T))
-            growth = growth + weight * (inverse.T @ fall.T)
-        return finite(growth) / 2
+def fit_carry(target: Target, x: Array, points: Array) -> Approximation:
+    """The approximation anchored at x and the present rest. `points` are z: (point, effect, subject)."""
+    return _with_slopes(target.given(_at_anchor(target, x, points)), x, points)
 
-    for k in target.linearised.tolist():
-        step, (moved, state) = difference_step(partial(shifted, k))
-        inverse = unscale
-        if not np.array_equal(state.scale, scale):
-            inverse = np.linalg.pinv(finite(state.scale))
-            state = moved.state(centre @ inverse.T)
-        shift = finite(moved.gradient(state) @ inverse - gradient)
-        if not (shift**2 * variance > 1e-20).any():
-            continue
-        is_skipped = roughly and not (k < len(x) and target.is_logarithmic[k])
-        growth = np.zeros_like(relative) if is_skipped else growth_at(moved, inverse, shift)
-        slopes[len(followed)] = finite(shift.T - growth * gradient.T) / step, growth / step
-        followed.append(k)
 
-    curvature = unscale.T @ concave(scale.T @ curvature @ scale, data.prior) @ unscale
-    target.rest = rest
-    target.approximation = Approximation(
-        anchor=anchor,
-        followed=np.array(followed, dtype=np.int64),
-        prior=data.prior,
-        slopes=finite(slopes[: len(followed)]).reshape(-1, 2 * z.size),
-        curvature=np.ascontiguousarray(curvature.transpose(1, 2, 0)),
-        gradient=np.ascontiguousarray(finite(gradient).T),
-        centre=np.ascontiguousarray(centre.T),
-        noise_share=np.zeros(target.shape),
+def _at_anchor(target: Target, x: Array, points: Array) -> Approximation:
+    """Each subject's Gaussian, with no slopes yet."""
+    assert target.effects
+    plain, prior = target.given(target.identity()), target.effects.prior_precision
+    mean, precision = _gaussians(target, x, points)
+
+    # The data's part of the precision, which is nothing where a posterior is wider than its prior.
+    root = _cholesky(precision)
+    inverse = np.linalg.inv(root)
+    priors_share, axes = np.linalg.eigh(inverse * prior @ inverse.mT)
+    axes = root @ axes
+    curvature = axes * np.maximum(1 - priors_share, 0)[:, None, :] @ axes.mT
+
+    # From z to the scaled effects d.
+    state = plain.evaluate(x, points[0])
+    spread = state.spread.T[..., None] if state.spread.size else np.ones((1, 1, 1))
+    scale, unscale = spread * state.scale, finite(np.linalg.pinv(state.scale) / spread.mT)
+    return plain.approximation._replace(
+        anchor=np.concatenate([x, target.rest]),
+        prior=prior,
+        curvature=np.ascontiguousarray((unscale.mT @ curvature @ unscale).transpose(1, 2, 0)),
+        gradient=np.ascontiguousarray((unscale.mT @ (prior[:, None] * mean))[..., 0].T),
+        centre=np.ascontiguousarray((scale @ mean)[..., 0].T),
     )
 
 
-def temper_carry(target: Target, draws: Array) -> None:
-    """Limit how much a fresh carry's curvature grows over these draws of x, and find what drives it.
+def _gaussians(target: Target, x: Array, points: Array) -> tuple[Array, Array]:
+    """Means and precisions P, subjects first, that solve P cov(points) P = cov(gradients).
 
-    Where a subject's curvature is near zero, as between two modes, its relative growth means nothing.
-    Along a log or logit scale, growth up to the first power is kept, since a residual SD's is real.
+    That minimises the Fisher divergence from a standard normal, and is exact for a normal posterior.
     """
-    fitted = target.approximation
+    plain = target.given(target.identity())
+    gradients = np.array([plain.evaluate(x, z).subject_gradient for z in points])
+    is_usable = np.isfinite(gradients).all(axis=1, keepdims=True)
+    z_mean, z = _centred(points, is_usable)
+    gradient_mean, gradient = _centred(gradients, is_usable)
+    # In each subject's own units, as effects may differ in scale by many powers of ten.
+    unit = np.sqrt((z**2).mean(axis=2, keepdims=True))
+    unit[unit == 0] = 1
+    z, gradient = z / unit, gradient * unit
+    half = _square_root(z @ z.mT)
+    inverse_half = np.linalg.inv(half)
+    precision = inverse_half @ _square_root(half @ gradient @ gradient.mT @ half) @ inverse_half
+    mean = z_mean + unit * np.linalg.solve(precision, unit * gradient_mean)
+    return mean, precision / (unit * unit.mT)
+
+
+def _square_root(matrices: Array) -> Array:
+    """Symmetric and invertible. A zero matrix, as of a subject that never moved, gives the identity."""
+    values, vectors = np.linalg.eigh(finite(matrices))
+    largest = values[:, -1:]
+    values = np.maximum(values, np.where(largest > 0, ROUNDING * largest, 1.0))
+    return vectors * np.sqrt(values)[:, None, :] @ vectors.mT
+
+
+def _centred(values: Array, is_usable: Array) -> tuple[Array, Array]:
+    """The mean over usable points, and their deviations from it: (subject, row, point)."""
+    values, is_usable = values.T, is_usable.T
+    mean = np.where(is_usable, values, 0).sum(axis=2, keepdims=True)
+    mean /= np.maximum(is_usable.sum(axis=2, keepdims=True), 1)
+    return mean, np.where(is_usable, values - mean, 0)
+
+
+def _with_slopes(target: Target, x: Array, points: Array) -> Approximation:
+    """The slopes under which each parameter's score, at fixed u, varies least over the points.
+
+    That variance is the missing information, which sets how slowly the parameter mixes.
+    """
+    still, (q, n) = target.approximation, target.shape
+    root, mean = target.frame(target.evaluate(x, points[0]))
+    us = [uncarry(z, root, mean) for z in points]
+    densities, projection = _least_squares(target, x, us)
+
+    def change(k: int, step: float, point: int) -> Array:
+        """In the subjects' densities at a point, as element k of the anchor moves."""
+        moved = still.anchor + step * np.eye(1, len(still.anchor), k)[0]
+        state = target.given(still, moved[len(x) :]).evaluate(moved[: len(x)], us[point])
+        return state.subject_density[:-1] - densities[point]
+
+    def attempt(k: int, step: float) -> tuple[float, Array]:
+        first = change(k, step, 0)
+        return np.abs(first[np.isfinite(densities[0])]).max(initial=0), first
+
+    slopes = np.empty((len(target.linearised), 2 * q, n), np.float32)
+    followed: list[int] = []
+    for k in target.linearised.tolist():
+        step, first = difference_step(partial(attempt, k))
+        scores = finite(np.array([first, *(change(k, step, point) for point in range(1, len(us)))]))
+        if np.ptp(scores, axis=0).max() > ROUNDING:
+            slopes[len(followed)] = np.einsum("mjn,mn->jn", projection, scores) / step
+            followed.append(k)
+    return still._replace(
+        followed=np.array(followed, dtype=np.int64),
+        slopes=finite(slopes[: len(followed)]).reshape(-1, 2 * q * n),
+    )
+
+
+def _least_squares(target: Target, x: Array, us: list[Array]) -> tuple[Array, Array]:
+    """The densities at the points, and the map from scores there to the slopes that cancel them."""
+    q, n = target.shape
+    first = target.evaluate(x, us[0])
+    scale, spread = np.array(first.scale, order="C"), np.array(first.spread, order="C")
+    context = target.approximation.centre, *target.carried(first)[2:]
+    densities, features = np.empty((len(us), n)), np.empty((len(us), 2 * q, n))
+    for k, u in enumerate(us):
+        state = target.evaluate(x, u)
+        densities[k] = state.subject_density[:-1]
+        features[k], _, _ = subject_gradients(state.subject_gradient, 0.0, scale, spread, u, *context)
+    is_usable = np.isfinite(densities[:, None]) & np.isfinite(features).all(axis=1, keepdims=True)
+    _, features = _centred(features, is_usable)
+    _, squares = _centred(np.square(us), is_usable)  # the growth's feature if the data are everything
+    normal = features @ features.mT
+    ridge = ROUNDING * np.einsum("nii->ni", normal)
+    ridge[:, q:] += RIDGE * (squares**2).sum(axis=2)
+    ridge[ridge == 0] = 1
+    projection = -np.linalg.solve(normal + ridge[..., None] * np.eye(2 * q), features)
+    return densities, np.ascontiguousarray(projection.T)
+
+
+def with_noise_shares(target: Target, fitted: Approximation, draws: Array) -> Approximation:
+    """A fresh fit, with the share of each curvature's growth over these draws of x that is a scale's.
+
+    Along a residual SD the data's gradient grows with their curvature, and along a hazard it does not.
+    """
     is_scale = np.isin(fitted.followed, np.flatnonzero(target.is_logarithmic))
-    is_free = (fitted.followed < draws.shape[1]) & ~is_scale
-    slopes = fitted.slopes.reshape(len(is_free), 2, *target.shape)
+    is_other = (fitted.followed < draws.shape[1]) & ~is_scale
+    slopes = fitted.slopes.reshape(len(is_scale), 2, *target.shape).copy()
 
     def growth_variance(is_included: Array) -> Array:
         spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_included]], mode="r")
         squares = (np.tensordot(row, slopes[is_included, 1], 1) ** 2 for row in spread)
-        return sum(squares, np.zeros(target.shape)) / len(draws)
+        return sum(squares, np.zeros(target.shape))
 
-    free, noise = growth_variance(is_free), growth_variance(is_scale)
-    removed = 1 - MAX_GROWTH / np.maximum(np.sqrt(free), MAX_GROWTH)
-    fitted.noise_share[:] = noise / (noise + free + 1e-12)
-    for k, (shift, growth) in enumerate(slopes):
-        kept = growth.clip(-1, 1) if is_scale[k] else (1 - removed) * growth
-        shift += (growth - (1 + fitted.noise_share) * kept) * fitted.gradient  # so that dh/dt holds
-        growth[:] = kept
+    noise = growth_variance(is_scale)
+    noise_share = noise / (noise + growth_variance(is_other) + ROUNDING)
+    for shift, growth in slopes:
+        shift -= noise_share * growth * fitted.gradient  # so that the first derivatives stay as fitted
+    return fitted._replace(slopes=slopes.reshape(fitted.slopes.shape), noise_share=noise_share)

@@ -1,15 +1,15 @@
 """The carry's map from u to standardised effects z, its inverse and its gradient.
 
-With d = S z the scaled effects and t the parameters' offset from the anchor, a subject's data
-contribute roughly h'd - d'Ld / 2, where
+With d = r S z the scaled effects, where the diagonal r is a subject's own `spread` if it has one, and
+t the parameters' offset from the anchor, a subject's data contribute roughly h'd - d'Ld / 2, where
 
     L = E curvature E,    h = E F (gradient + G t) + L centre,
     E = diag(exp(W t)),   F = 1 + noise_share (E - 1),
 
 and each row of `slopes` holds a column of G, then of W. F = E is exact for a residual SD, and
-F = 1 is the closer for a hazard. With K the prior precision of z and C C' = K + S'LS,
+F = 1 is the closer for a hazard. With K the prior precision of z and C C' = K + S'rLrS,
 
-    z = C^-T (C^-1 S'h + u).
+    z = C^-T (C^-1 S'rh + u).
 
 Subjects are the last axis of every array, so that the inner loops are vectorised.
 """
@@ -168,6 +168,7 @@ def _sum_logs(x: Array) -> float:
 def carry(
     x: Array,
     scale: Array,
+    spread: Array,
     u: Array,
     rest: Array,
     anchor: Array,
@@ -182,6 +183,14 @@ def carry(
     """z and log det dz/du, then what the gradient needs."""
     offset = _offsets(x, rest, anchor, followed)
     precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre, noise_share)
+    if spread.size:
+        for j in range(len(u)):
+            _multiply(shift[j], spread[j])
+            _multiply(kept[0, j], spread[j])
+            _multiply(kept[2, j], spread[j])
+            for k in range(len(u)):
+                _multiply(precision[j, k], spread[j])
+                _multiply(precision[j, k], spread[k])
     root, mean, scaled = _posterior(scale, prior, precision, shift)
     z = mean.copy()
     _add_scaled(z.ravel(), 1.0, u.ravel())
@@ -227,14 +236,12 @@ def _precision_gradient(root: Array, mean: Array, u: Array, u_bar: Array, weight
 
 
 @njit(**JIT)
-def carry_gradient(
-    z_bar: Array,
-    log_det_bar: Array,
-    x: Array,
+def subject_gradients(
+    u_bar: Array,
+    log_det_bar: float,
     scale: Array,
+    spread: Array,
     u: Array,
-    followed: Array,
-    slopes: Array,
     centre: Array,
     root: Array,
     mean: Array,
@@ -243,13 +250,11 @@ def carry_gradient(
     shift: Array,
     kept: Array,
 ) -> tuple[Array, Array, Array]:
-    """Gradients with respect to x, S and u. `y_bar` is the gradient with respect to y."""
+    """Gradients with respect to each subject's (G t, W t), to S and to r, given that of u."""
     q, n = u.shape
-    u_bar = z_bar.copy()
-    _solve(root, u_bar)
-    pull_bar = u_bar.copy()  # of S'h
+    pull_bar = u_bar.copy()  # of S'rh
     _solve_transposed(root, pull_bar)
-    posterior_bar = _precision_gradient(root, mean, u, u_bar, log_det_bar[0])
+    posterior_bar = _precision_gradient(root, mean, u, u_bar, log_det_bar)
 
     scale_bar, shift_bar = np.empty((q, q)), np.zeros((q, n))
     linear_bar = np.zeros((2 * q, n))
@@ -261,15 +266,46 @@ def carry_gradient(
             scale_bar[j, k] = _sum(through) + _dot(shift[j], pull_bar[k])
             _add_scaled(linear_bar[q + j], scale[j, k], through)
             _add_scaled(shift_bar[j], scale[j, k], pull_bar[k])
+    spread_bar = np.empty(spread.shape)
     for j in range(q):
         growth_bar, back = linear_bar[q + j], np.zeros(n)
+        _add_product(growth_bar, 1.0, shift_bar[j], shift[j])
         for k in range(q):
             _add_product(back, 1.0, precision[j, k], shift_bar[k])
+        for i in range(spread.shape[1]):
+            spread_bar[j, i] = growth_bar[i] / spread[j, i]
+            back[i] /= spread[j, i]
         _add_product(growth_bar, 1.0, back, centre[j])
-        _add_product(growth_bar, 1.0, shift_bar[j], shift[j])
         _add_product(growth_bar, 1.0, shift_bar[j], kept[2, j])
         _multiply(growth_bar, kept[1, j])
         _add_product(linear_bar[j], 1.0, shift_bar[j], kept[0, j])
+    return linear_bar, scale_bar, spread_bar
+
+
+@njit(**JIT)
+def carry_gradient(
+    z_bar: Array,
+    log_det_bar: Array,
+    x: Array,
+    scale: Array,
+    spread: Array,
+    u: Array,
+    followed: Array,
+    slopes: Array,
+    centre: Array,
+    root: Array,
+    mean: Array,
+    scaled: Array,
+    precision: Array,
+    shift: Array,
+    kept: Array,
+) -> tuple[Array, Array, Array, Array]:
+    """Gradients with respect to x, S, r and u. `y_bar` is the gradient with respect to y."""
+    u_bar = z_bar.copy()
+    _solve(root, u_bar)
+    linear_bar, scale_bar, spread_bar = subject_gradients(
+        u_bar, log_det_bar[0], scale, spread, u, centre, root, mean, scaled, precision, shift, kept
+    )
     x_bar, flat = np.zeros(len(x)), linear_bar.ravel()
     for start in range(0, len(flat), CHUNK):
         at = np.uint64(start)
@@ -279,16 +315,16 @@ def carry_gradient(
                 total += slopes[k, i] * flat[i]
             if j < len(x):
                 x_bar[j] += total
-    return x_bar, scale_bar, u_bar
+    return x_bar, scale_bar, spread_bar, u_bar
 
 
 class Carry(Kernel):
     function, gradient = staticmethod(carry), staticmethod(carry_gradient)
-    differentiable = 3, 2
+    differentiable = 4, 2
 
-    def shapes(self, x: Any, scale: Any, u: Any, *_: Any) -> Shapes:
+    def shapes(self, x: Any, scale: Any, spread: Any, u: Any, *_: Any) -> Shapes:
         return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 3, 3, 2, 3))]
 
     def context(self, inputs: Variables, outputs: Variables) -> Variables:
-        followed, _, slopes, _, _, centre, _ = inputs[5:]
+        followed, _, slopes, _, _, centre, _ = inputs[6:]
         return [followed, slopes, centre, *outputs[2:]]

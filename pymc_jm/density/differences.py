@@ -9,6 +9,8 @@ import numpy as np
 from pymc_jm.density.target import State
 
 CHANGE = 3e-5  # in the log-density, that a difference aims at
+MISJUDGED = 4.0  # times the expected curvature, past which a leapfrog step of one SD diverges
+MAX_SHORTENINGS = 10  # of a difference; each gains at least a factor of two
 
 
 class Differentiable(Protocol):
@@ -25,7 +27,7 @@ def difference_step[T](
     This finds each parameter's own unit, whether the user measures in days or years. `attempt`
     gives the change that a step makes, and a result to hand back with the step.
     """
-    for remaining in range(10, -1, -1):
+    for remaining in range(MAX_SHORTENINGS, -1, -1):
         change, result = attempt(step)
         is_small = abs(change) < 1e-6
         if not remaining or (step > 1 if is_small else abs(change) < 1e-3):
@@ -33,11 +35,6 @@ def difference_step[T](
         # The change goes as the step or, at a mode, as its square.
         step *= np.clip(np.nan_to_num(CHANGE / np.abs(change)) ** (2 / 3), 1e-3, 1e3)
     return step, result
-
-
-def slope_exponent(below: Any, middle: Any, above: Any, spacing: Any) -> Any:
-    """The k for which three equally spaced slopes lie on a - b exp(k x)."""
-    return np.log((above - middle) / (middle - below)) / spacing
 
 
 def inverse_curvature_root(target: Differentiable, state: State) -> np.ndarray:
@@ -60,3 +57,28 @@ def inverse_curvature_root(target: Differentiable, state: State) -> np.ndarray:
     absolute = (vectors * np.maximum(np.abs(values), 1e-10)) @ vectors.T + np.diag(ridge * unit**2)
     values, vectors = np.linalg.eigh(absolute)
     return unit[:, None] * vectors / np.sqrt(values)
+
+
+def root_across_kinks(target: Differentiable, state: State) -> np.ndarray:
+    """As `inverse_curvature_root`, but over about one SD if the curvature is far greater at that reach.
+
+    Small differences pass between the kinks of a Laplace density, and see no curvature at all.
+    """
+    root = inverse_curvature_root(target, state)
+
+    def fall(step: np.ndarray) -> np.ndarray:
+        return state.gradient - target.evaluate(state.x + step, state.u).gradient
+
+    diagonal = root.sum(axis=1) / np.sqrt(len(root))
+    if diagonal @ fall(diagonal) < MISJUDGED:
+        return root
+    falls = np.empty_like(root)
+    for k in range(len(root)):
+        for _ in range(MAX_SHORTENINGS):
+            falls[:, k] = fall(root[:, k])
+            if (curvature := root[:, k] @ falls[:, k]) < MISJUDGED:
+                break
+            root[:, k] /= np.sqrt(curvature if np.isfinite(curvature) else MISJUDGED**2)
+    curvature = np.nan_to_num(root.T @ falls, posinf=0, neginf=0)
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+    return root @ vectors / np.sqrt(np.maximum(np.abs(values), 1 / MISJUDGED))

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import All, Dot, Sum
 
 from pymc_jm.density.graphs import Point, depends_on, plain, point_function
 from pymc_jm.errors import ModelError
@@ -75,6 +81,42 @@ def summands(graph: TensorVariable, effects: Sequence[TensorVariable]) -> Iterat
         yield inputs[0][0] * inputs[1][:, 0]
     else:
         yield graph
+
+
+def checked_by_term(
+    model: pm.Model, factors: Sequence[Factor], effects: Sequence[TensorVariable], point: Point
+) -> list[Factor]:
+    """The same factors, in which a subject's invalid parameter spoils that subject's terms alone.
+
+    PyMC makes all of a distribution's terms -inf if one SD is negative or NaN. One subject's wild
+    candidate would then have every subject's rejected.
+    """
+
+    @node_rewriter([CheckParameterValue])
+    def by_term(_: FunctionGraph, node: Apply) -> list[TensorVariable] | None:
+        terms, is_valid = node.inputs
+        if not (node.op.can_be_replaced_by_ninf and depends_on(is_valid, effects)):
+            return None
+        for condition in _conditions(is_valid):
+            own = condition.all(axis=tuple(range(terms.ndim, condition.ndim)))
+            sizes, goal = point_function(model, [own.shape, terms.shape])(point)
+            fits = len(sizes) == len(goal) and ((sizes == goal) | (sizes == 1)).all()
+            is_own = fits and depends_on(own, effects)
+            terms = pt.switch(own if is_own else condition.all(), terms, -np.inf)
+        return [terms.astype(node.out.dtype)]
+
+    graphs = FunctionGraph(outputs=[factor.terms for factor in factors], copy_inputs=False)
+    dfs_rewriter(by_term).rewrite(graphs)
+    return [Factor(factor.source, terms) for factor, terms in zip(factors, graphs.outputs, strict=True)]
+
+
+def _conditions(is_valid: TensorVariable) -> Iterator[TensorVariable]:
+    """The arrays whose elements must all be true."""
+    if is_valid.owner and isinstance(is_valid.owner.op, All | MakeVector | ScalarFromTensor):
+        for part in is_valid.owner.inputs:
+            yield from _conditions(part)
+    else:
+        yield is_valid
 
 
 def refuse_nonfinite(model: pm.Model, factors: Sequence[Factor], point: Point) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_jm.density.carry import fit_carry
+from pymc_jm.density.carry import laplace_carry
 from pymc_jm.density.modes import Frame, Subjectwise, cover
 from pymc_jm.density.quadrature import MAX_VALUES, Mixture, Rule, evened
 from pymc_jm.density.subjects import Probe, halves
@@ -53,7 +53,7 @@ class Integral:
         if not np.isfinite(near.subject_density).all():
             target.approximation = target.identity()
             near = target.evaluate(x, np.zeros(target.shape))
-        fit_carry(target, x, near)
+        target.approximation = laplace_carry(target, x, near)
         self.mixture = self.cover(x)
         if self.mixture:
             self._stop_scaling()

@@ -22,20 +22,24 @@ from pytensor.tensor.shape import Shape, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_jm.density.effects import RandomEffects
-from pymc_jm.density.graphs import Point, point_function
+from pymc_jm.density.graphs import Point, depends_on, point_function
 
 
 class Image(NamedTuple):
-    """The linear part of a variable that is the same affine function of every subject's z."""
+    """The linear part of a variable that is an affine function of each subject's z."""
 
     loading: TensorVariable  # the variable, less constants, for subjects whose z are unit vectors
     axis: int  # its subject axis
+    spread: TensorVariable | None = None  # a multiplier that differs by subject, such as an arm's SD
 
 
 def find_scale(
     model: pm.Model, effects: RandomEffects, terms: Sequence[TensorVariable], point: Point
-) -> TensorVariable:
-    """A square matrix S, as late in the graph as possible, such that `terms` see z through S z."""
+) -> tuple[TensorVariable, TensorVariable]:
+    """A square S and a diagonal r, as late as possible, such that `terms` see z through r S z.
+
+    r has a column for each subject, or none if all subjects are scaled alike.
+    """
     images = {effects.z: Image(pt.eye(effects.width, dtype="float64"), 1)}
     varying, cut = {effects.z}, set()
     for node in toposort(terms):
@@ -43,7 +47,7 @@ def find_scale(
         if not parents or isinstance(node.op, Shape):
             continue
         varying.update(node.outputs)
-        image = _image(node, images) if parents <= images.keys() else None
+        image = _image(node, images, model.value_vars) if parents <= images.keys() else None
         if image is None:
             cut |= parents & images.keys()
         else:
@@ -64,19 +68,55 @@ def find_scale(
         cut.remove(latest)
         if latest is not effects.z:
             cut |= images.keys() & set(latest.owner.inputs)
-    rows = [
-        pt.moveaxis(image.loading, image.axis, -1).reshape((-1, effects.width))
-        for variable, image in images.items()
-        if variable in (cut or {effects.z})
-    ]
-    return pt.concatenate(rows).astype("float64")
+    chosen = [image for variable, image in images.items() if variable in (cut or {effects.z})]
+    rows = [pt.moveaxis(image.loading, image.axis, -1).reshape((-1, effects.width)) for image in chosen]
+    scale = pt.concatenate(rows).astype("float64")
+    spreads = [image.spread.shape[image.axis] for image in chosen if image.spread is not None]
+    if not spreads:
+        return scale, pt.zeros((effects.width, 0), dtype="float64")
+    return scale, pt.concatenate([_spread_rows(image, spreads[0]) for image in chosen])
 
 
-def _image(node: Apply, images: dict[TensorVariable, Image]) -> Image | None:
-    """The image of a node's output, or None if the node does not treat all subjects alike."""
+def _spread_rows(image: Image, subjects: TensorVariable) -> TensorVariable:
+    """One row for each row of S."""
+    ones = pt.ones((*pt.moveaxis(image.loading, image.axis, -1).shape[:-1], subjects), dtype="float64")
+    spread = 1 if image.spread is None else pt.moveaxis(image.spread, image.axis, -1)
+    return (ones * spread).reshape((-1, subjects))
+
+
+def _image(
+    node: Apply, images: dict[TensorVariable, Image], parameters: Sequence[TensorVariable]
+) -> Image | None:
+    """The image of a node's output, or None if it has none."""
+    known = [x for x in node.inputs if x in images]
+    others = [x for x in node.inputs if x not in images]
+    loading, axis, spread = images[known[0]]
+    is_product = isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, ps.Mul)
+    if is_product and len(known) == 1 and not all(x.broadcastable[axis] for x in others):
+        factor = pt.mul(*others) if len(others) > 1 else others[0]
+        # A covariate is data, which may be zero. Only a parameter's change needs following.
+        if spread is None and known[0].broadcastable == node.out.broadcastable:
+            return Image(loading, axis, factor) if depends_on(factor, parameters) else None
+        return None
+    image = _common_image(node, images)
+    if image is None or all(images[x].spread is None for x in known):
+        return image
+    if len(known) > 1 or spread is None:
+        return None
+    if isinstance(node.op, Subtensor):
+        shape = [spread.shape[k] if k == axis else loading.shape[k] for k in range(loading.ndim)]
+        return image._replace(spread=node.op(pt.broadcast_to(spread, shape), *node.inputs[1:]))
+    if isinstance(node.op, DimShuffle):
+        return image._replace(spread=node.op(spread))
+    keeps_places = isinstance(node.op, Elemwise | SpecifyShape | ViewOp)
+    return image._replace(spread=spread) if keeps_places else None
+
+
+def _common_image(node: Apply, images: dict[TensorVariable, Image]) -> Image | None:
+    """The loading of a node's output, or None if the node does not treat all subjects alike."""
     op, inputs = node.op, node.inputs
     known = [x for x in inputs if x in images]
-    loading, axis = images[known[0]]
+    loading, axis, _ = images[known[0]]
     if len(node.outputs) > 1 or any(images[x].axis != axis for x in known):
         return None
     operands = [images[x].loading if x in images else x for x in inputs]

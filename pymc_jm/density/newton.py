@@ -1,5 +1,7 @@
 """Damped Newton steps, whose curvature comes from differences of the gradient."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pymc_jm.density.differences import Differentiable, inverse_curvature_root
@@ -17,9 +19,11 @@ def shortened(target: Differentiable, state: State, step: np.ndarray, fall: floa
     return state
 
 
-def newton_step(target: Differentiable, state: State) -> tuple[State, np.ndarray, float]:
+def newton_step(
+    target: Differentiable, state: State, find_root: Callable[..., np.ndarray] = inverse_curvature_root
+) -> tuple[State, np.ndarray, float]:
     """A higher state if there is one, the inverse curvature's root, and the squared distance in SDs."""
-    root = inverse_curvature_root(target, state)
+    root = find_root(target, state)
     slope = np.nan_to_num(state.gradient) @ root
     step = root @ slope
     step /= max(1.0, np.abs(step[target.is_logarithmic]).max(initial=0) / MAX_LOG_STEP)

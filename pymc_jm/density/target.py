@@ -53,6 +53,7 @@ class State(NamedTuple):
     subject_density: Any = None  # one per subject, then the terms of no subject
     subject_jacobian: Any = None
     scale: Any = None
+    spread: Any = None
     effects: Sequence[np.ndarray] = ()
 
 
@@ -197,10 +198,10 @@ class Target:
         density, jacobian, *outputs = self._call(
             x, u, self.rest, *self.approximation, *self.owners, *weighting
         )
-        return State._make([x, u, float(density), float(jacobian), *outputs[:6], outputs[6:]])
+        return State._make([x, u, float(density), float(jacobian), *outputs[:7], outputs[7:]])
 
     def locate(self, point: Point) -> list[np.ndarray]:
-        """x at PyMC's point, and z and S if effects are carried. Its rest holds from now on."""
+        """x at PyMC's point, and z, S and r if effects are carried. Its rest holds from now on."""
         self.rest = self.others.pack(point)
         return self._locate(*(point[value.name] for value in self._located))
 
@@ -208,20 +209,34 @@ class Target:
         x, *carried = self.locate(point)
         if not carried:
             return self.evaluate(x)
-        z = np.ascontiguousarray(carried[0])
-        _, _, root, mean, *_ = self._carry(x, carried[1], z)
+        z, scale, spread = (np.array(array, order="C") for array in carried)
+        _, _, root, mean, *_ = carry(x, scale, spread, z, self.rest, *self.approximation)
         return self.evaluate(x, uncarry(z, root, mean))
 
     def standardised(self, state: State) -> np.ndarray:
         """The z of a state of the present approximation."""
-        return self._carry(state.x, state.scale, state.u)[0]
+        return self.carried(state)[0]
 
     def log_determinants(self, state: State) -> np.ndarray:
         """log det dz/du of each subject."""
-        return np.log(np.diagonal(self._carry(state.x, state.scale, state.u)[2])).sum(axis=1)
+        return np.log(np.diagonal(self.carried(state)[2])).sum(axis=1)
 
-    def _carry(self, x: np.ndarray, scale: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
-        return carry(x, np.array(scale, order="C"), u, self.rest, *self.approximation)
+    def frame(self, state: State) -> tuple[np.ndarray, np.ndarray]:
+        """The carry's C, with its diagonal inverted, and its mean: z = C^-T (mean + u)."""
+        _, _, root, mean, *_ = self.carried(state)
+        return root, mean
+
+    def carried(self, state: State) -> tuple[np.ndarray, ...]:
+        """All that `carry` returns at a state."""
+        scale, spread = np.array(state.scale, order="C"), np.array(state.spread, order="C")
+        return carry(state.x, scale, spread, state.u, self.rest, *self.approximation)
+
+    def given(self, approximation: Approximation, rest: np.ndarray | None = None) -> "Target":
+        """A twin that shares the compiled code, for trying an approximation or another rest."""
+        twin = object.__new__(Target)
+        vars(twin).update(vars(self), approximation=approximation)
+        twin.rest = self.rest if rest is None else rest
+        return twin
 
     def write(self, state: State, point: Point) -> Point:
         """A copy of the point, in the same key order, with the state's values."""

@@ -12,7 +12,13 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.carry_kernels import Carry
 from pymc_jm.density.effects import RandomEffects
-from pymc_jm.density.factors import Factor, conditional_factors, summands, transform_jacobian
+from pymc_jm.density.factors import (
+    Factor,
+    checked_by_term,
+    conditional_factors,
+    summands,
+    transform_jacobian,
+)
 from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, sliced, substitute
 from pymc_jm.density.loadings import find_scale
 from pymc_jm.density.scales import coordinates
@@ -112,6 +118,7 @@ class TargetGraph:
         self, model: pm.Model, effects: RandomEffects, jacobians: list[Factor], point: Point
     ) -> _Sums:
         data = [f for f in self.factors if f.source not in effects.normal_rvs] + jacobians
+        data = checked_by_term(model, data, effects.values, point)
         data = [Factor(f.source, t) for f in data for t in summands(f.terms, effects.values)]
         if self._selection:  # a subject's likelihood includes terms that its effects do not change
             data = [Factor(f.source, t) for f in data for t in summands(f.terms, model.value_vars)]
@@ -120,7 +127,7 @@ class TargetGraph:
         own = [bool(self._selection) or depends_on(factor.terms, effects.values) for factor in data]
         self.subject_factors = [factor for factor, keep in zip(data, own, strict=True) if keep]
         subject_terms = [t for t, keep in zip(terms, own, strict=True) if keep]
-        scale = find_scale(model, effects, subject_terms, point)
+        scale, spread = find_scale(model, effects, subject_terms, point)
 
         # The approximation follows every continuous variable that the subjects' terms depend on.
         def linearised(layout: Layout, limit: float) -> np.ndarray:
@@ -139,7 +146,8 @@ class TargetGraph:
         arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre"), pt.dmatrix("noise_share")]
         owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
         self.context = [anchor, followed, *arrays, *owners]
-        z, log_det, *_ = Carry()(self.x, scale, self.u, self.rest_input, anchor, followed, *arrays)
+        inputs = self.x, scale, spread, self.u, self.rest_input
+        z, log_det, *_ = Carry()(*inputs, anchor, followed, *arrays)
 
         # A normal prior is N(z | 0, I) / det(scale), and carrying has det(scale) in its Jacobian.
         prior = -0.5 * (effects.prior_precision[:, None] * effects.z**2).sum(0)
@@ -158,6 +166,7 @@ class TargetGraph:
             by_subject,
             effect_jacobian,
             scale,
+            spread,
             *effects.values,
         ]
         if self._selection:
@@ -167,7 +176,7 @@ class TargetGraph:
         outputs = substitute(substitute(outputs, values), {effects.z: z})
 
         self.located.append(pt.concatenate([part.z for part in effects.parts]).astype("float64"))
-        self.located.append(scale)
+        self.located += [scale, spread]
         return _Sums(outputs[0], outputs[1], outputs[2:])
 
     def outputs(self, with_gradients: bool) -> list[TensorVariable]:

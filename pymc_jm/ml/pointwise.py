@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from rich.progress import track
 
-from pymc_jm.density.carry import temper_carry
+from pymc_jm.density.carry import with_noise_shares
 from pymc_jm.density.integral import Integral, discrepancy
 from pymc_jm.density.quadrature import Quadrature, Rule
 from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError
@@ -39,7 +39,8 @@ def _plan(
     xs = np.array([locate(draw) for draw in range(0, length, stride)])
     middle = np.median(xs, axis=0)
     integral.adapt(middle, ladder[0])
-    temper_carry(integral.target, xs)
+    target = integral.target
+    target.approximation = with_noise_shares(target, target.approximation, xs)
     reach = np.nan_to_num(np.abs(xs - middle) / xs.std(axis=0)).max(axis=1)
     furthest = np.argsort(reach)[-CHECKED_DRAWS:] * stride
 

@@ -15,13 +15,11 @@ from pymc_jm.model.specification import Specification
 from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_terms
 from pymc_jm.prediction.curves import Values
 from pymc_jm.prediction.histories import Histories
-from pymc_jm.sampling.moves import SubjectMove
-from pymc_jm.sampling.rule import Ratio
+from pymc_jm.sampling.subject_move import SubjectMove
 
 type Array = np.ndarray
 
-TUNING_MOVES, JUMPS, MOVES = 20, 5, 2
-TAIL = 4  # the degrees of freedom of a jump
+TUNING_ROUNDS, ROUNDS = 40, 9
 MAX_OFFSET = 1.5  # in SDs, from the approximation's mean to the mode, before it is refitted
 
 
@@ -69,32 +67,14 @@ class HistoryLikelihood:
         move, u = SubjectMove(target), np.zeros(target.shape)
         for k, values in enumerate(draws):
             target.condition_on(values)
-            state = _jump(target, u, rng)
-            for remaining in range(MOVES + TUNING_MOVES * (k == 0), 0, -1):
-                state, _ = move(state, rng, tune=remaining > MOVES)
+            state = target.at(u)
+            if not (is_finite := np.isfinite(state.subject_density[:-1])).all():
+                state = target.at(u * is_finite)
+            if k == 0:
+                state, _ = move(state, TUNING_ROUNDS, rng, tune=True)
+            state, _ = move(state, ROUNDS, rng, tune=False)
             u = state.u
             yield state.effects[0]
-
-
-def _jump(target: "_Conditional", u: Array, rng: np.random.Generator) -> State:
-    """Independent Student's t proposals, accepted for each subject on its own.
-
-    A hazard gives the posterior a steep wall, behind which gradient moves stick, and a long tail.
-    """
-    width, count = u.shape
-
-    def log_densities(u: Array) -> Array:
-        proposal = -(TAIL + width) / 2 * np.log1p((u**2).sum(axis=0) / TAIL)
-        return np.array([target.at(u).subject_density[:-1], proposal])
-
-    current = log_densities(u)
-    for _ in range(JUMPS):
-        candidate = rng.standard_normal(u.shape) / np.sqrt(rng.chisquare(TAIL, count) / TAIL)
-        proposed = log_densities(candidate)
-        ratio = Ratio(proposed[0] - current[0], 0.0, current[1] - proposed[1])
-        accepted = ratio.accepts(rng.random(count)) | ~np.isfinite(current[0])
-        u, current = np.where(accepted, candidate, u), np.where(accepted, proposed, current)
-    return target.at(u)
 
 
 def prior_root(values: Values) -> Array:
@@ -138,6 +118,13 @@ class _Conditional:
         self._mean = np.einsum("nij,nj->ni", self._root, np.einsum("nji,nj->ni", self._root, pull))
         if not (self.at(np.zeros(self.shape)).subject_gradient ** 2).sum(axis=0).max() < MAX_OFFSET**2:
             self._fit()
+
+    def frame(self, state: State) -> tuple[Array, Array]:
+        """As `Target.frame`."""
+        factor = np.linalg.inv(self._root).mT
+        mean = np.einsum("nij,ni->jn", factor, self._mean, order="C")
+        np.einsum("nii->ni", factor)[:] **= -1
+        return np.ascontiguousarray(factor.transpose(1, 2, 0)), mean
 
     def at(self, u: Array) -> State:
         return self.evaluate(np.zeros(0), u)

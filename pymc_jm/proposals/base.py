@@ -31,6 +31,9 @@ class Proposal:
     def tune(self, current: State, acceptance: float) -> None:
         """Adapt after a warm-up move, which ended at `current.x`. Never called once draws are kept."""
 
+    def learn(self, current: State) -> None:
+        """Adapt more deeply as a window of the warm-up ends. Each is twice as long as the last."""
+
     def start(self, target: Target, state: State) -> None:
         """Fit to the target: before a chain's first move, and when warm-up has moved it far."""
 

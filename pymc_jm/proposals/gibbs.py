@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_jm.density.differences import slope_exponent
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
 
 POWERS = np.array([-2.0, -1.0, 1.0])  # that turn an SD, a variance or a precision into a precision
-SPREAD = 0.25
+SPREAD = 0.25  # between the three points, on the log scale; under a conjugate prior any will do
 
 
 class _Conditional(NamedTuple):
@@ -75,7 +74,7 @@ def _conditional(target: Target, state: State) -> _Conditional:
         return target.evaluate(np.exp(eta), state.u).gradient * np.exp(eta) + 1
 
     below, middle, above = (slope(centre + shift) for shift in (-SPREAD, 0, SPREAD))
-    exponent = slope_exponent(below, middle, above, SPREAD)
+    exponent = np.log((above - middle) / (middle - below)) / SPREAD
     power = POWERS[np.abs(exponent[:, None] - POWERS).argmin(1)]
     rate = (below - above) / (2 * power * np.sinh(power * SPREAD))
     shape = middle / power + rate

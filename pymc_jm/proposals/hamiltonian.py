@@ -2,36 +2,48 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_jm.density.differences import inverse_curvature_root, slope_exponent
+from pymc_jm.density.differences import root_across_kinks
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
-from pymc_jm.proposals.halving import Path, halve_until_stable
-from pymc_jm.proposals.leaps import Warp, leap, pulled_back, unwarped
-from pymc_jm.proposals.tuning import StepSize, ends_window, worst_autocorrelation
+from pymc_jm.proposals.leapfrog import Boundaries, leap, pulled_back, unlogged
+from pymc_jm.proposals.tuning import JITTER, StepSize, jittered
 
 type Array = np.ndarray
 
-# Both angles anticorrelate a normal coordinate, which offsets rejections. The long one also
-# crosses a heavy tail, at a higher price.
-TURN, LONG_TURN = 0.62 * math.pi, 1.3 * math.pi
-MAX_LEAPS = 24
-MAX_HALVINGS, MAX_ERROR = 2, 4.0
-FAR = 8.0  # how far down a log scale stands for zero
+TURN = 0.64 * math.pi  # a little past independence for a normal target, which offsets rejections
+MAX_LEAPS = 24  # in a path; a longer one is rejected more often than it pays
+MAX_ERROR = 4.0  # in the energy, past which a path has diverged: its chance is under 2%
+SPLIT = 4  # of each step of a diverged path, which then stands 16 times the curvature
+FAR = 8.0  # in log units: how far down stands for zero, and how far a density falls to be negligible
+OLD_SECANTS = 5  # in each direction: the weight of the present curvature against a window's
+
+
+class Path(NamedTuple):
+    start: State
+    end: State
+    momentum: Array  # at the end
+    log_correction: float
+
+    @property
+    def is_stable(self) -> bool:
+        """Whether the energy is roughly conserved. A path and its reverse agree on this."""
+        return abs(self.end.log_density - self.start.log_density + self.log_correction) < MAX_ERROR
 
 
 class Hamiltonian(Proposal):
     """A few leapfrog steps, preconditioned by the target's dense curvature (Neal, 2011).
 
-    A leap of angle a kicks by tan(a / 2) and drifts by sin(a), in place of a / 2 and a. That is
+    A step of angle a kicks by tan(a / 2) and drifts by sin(a), in place of a / 2 and a. That is
     exact for a normal target, so only the departure from normality costs acceptance. The proposal
-    term is the fall in kinetic energy, plus the change in the log Jacobian of the `Warp`.
+    term is the fall in kinetic energy, plus the log Jacobian of any SD that moves unlogged.
 
     Warm-up tunes the step size to `target_accept`, and the curvature to its average along the
-    accepted paths. The default gave the most effective draws per second on the benchmarks.
+    accepted paths.
     """
 
     needs_gradient = True
@@ -42,33 +54,32 @@ class Hamiltonian(Proposal):
         self.target_accept = target_accept
 
     def start(self, target: Target, state: State) -> None:
-        self.root = np.ascontiguousarray(inverse_curvature_root(target, state))
-        self.warp = Warp(state.x, np.zeros_like(state.x), np.zeros(len(state.x), dtype=bool))
-        # A still longer leap would only mirror a slightly narrower target, and never mix its tails.
-        self._angle = StepSize(0.6, self.target_accept, largest=1.1 * TURN)
+        self.root = np.ascontiguousarray(root_across_kinks(target, state))
+        self.boundaries = Boundaries(state.x, np.zeros_like(state.x))
+        # A still longer step would only mirror a slightly narrower target, and never mix its tails.
+        self._angle = StepSize(math.pi / 4, self.target_accept, largest=TURN * (1 + JITTER / 2))
         self.step_size = self._angle.size
-        self._target, self._turn = target, TURN
-        self._visited: list[Array] = []
-        self._paths: list[Array] = []
+        self._target = target
+        self._ends: list[Array] = []
 
     @property
     def leaps(self) -> int:
-        return math.ceil(self._turn / self.step_size)
+        return min(math.ceil(TURN / self.step_size), MAX_LEAPS)
 
     def propose(self, target: Target, current: State, rng: np.random.Generator) -> tuple[State, float]:
-        turn = self._turn * (0.8 + 0.4 * rng.random())
+        turn = jittered(TURN, rng)
         leaps = min(math.ceil(turn / self.step_size), MAX_LEAPS)
         angle = min(turn / leaps, self.step_size)
         momentum = rng.standard_normal(len(current.x))
-        tries, is_reversible = halve_until_stable(
-            lambda start, momentum, k: self.follow(start, momentum, angle / k, leaps * k),
-            current,
-            momentum,
-            MAX_ERROR,
-            MAX_HALVINGS,
-        )
-        self._path, self._was_halved = tries[-1], len(tries) > 1
-        return self._path.end, self._path.log_correction if is_reversible else -math.inf
+        self._path = path = self.follow(current, momentum, angle, leaps)
+        if path.is_stable:
+            return path.end, path.log_correction
+        # Where the curvature is far above its average a chain would stick, so try shorter steps.
+        finer = self.follow(current, momentum, angle / SPLIT, leaps * SPLIT)
+        # For reversibility, the way back must need them too.
+        if finer.is_stable and not self.follow(finer.end, -finer.momentum, angle, leaps).is_stable:
+            return finer.end, finer.log_correction
+        return finer.end, -math.inf
 
     def follow(
         self,
@@ -76,79 +87,72 @@ class Hamiltonian(Proposal):
         momentum: Array,
         angle: float,
         leaps: int,
-        leap_effects: Callable[[State, float, float, float], Array] = lambda state, *sizes: state.u,
+        leap_effects: Callable[[State, float, float], Array] | None = None,
     ) -> Path:
-        """`leap_effects` gives the next u from the last leap's kick and the next's kick and drift."""
+        """`leap_effects` gives the next u from a state, a kick and a drift. Without it, u is held."""
         kick, drift = math.tan(angle / 2), math.sin(angle)
-        state, y, momentum = start, unwarped(start.x, *self.warp), momentum.copy()
-        before = -momentum @ momentum / 2
-        x, log_jacobian = leap(y, momentum, state.gradient, self.root, *self.warp, kick, drift)
-        before, u = before + log_jacobian, leap_effects(start, 0.0, kick, drift)
+        centre, power = self.boundaries
+        state, y, momentum = start, unlogged(start.x, centre, power), momentum.copy()
+        energy = momentum.dot(momentum) / 2
+        x, first_jacobian = leap(y, momentum, start.gradient, self.root, centre, power, kick, drift)
+        u = leap_effects(start, kick, drift) if leap_effects else start.u
         for remaining in range(leaps - 1, -1, -1):
             state = self._target.evaluate(x, u)
-            # Two half kicks meet between leaps. The path ends on one, with no drift.
+            # Two half kicks meet between steps. The path ends on one, with no drift.
             sizes = (2 * kick, drift) if remaining else (kick, 0.0)
-            x, log_jacobian = leap(y, momentum, state.gradient, self.root, *self.warp, *sizes)
-            u = leap_effects(state, kick, sizes[0] - kick, sizes[1])
+            x, log_jacobian = leap(y, momentum, state.gradient, self.root, centre, power, *sizes)
+            u = leap_effects(state, *sizes) if leap_effects else u
             if not math.isfinite(state.log_density):
                 break
-        return Path(start, state, momentum, log_jacobian - momentum @ momentum / 2 - before)
+        fall = float(energy - momentum.dot(momentum) / 2)
+        return Path(start, state, momentum, fall + log_jacobian - first_jacobian)
 
     def tune(self, current: State, acceptance: float) -> None:
-        self._angle.update(0.0 if self._was_halved else acceptance)
-        self._visited.append(current.x)
-        if acceptance > 0.01:
-            self._paths.append(np.array([[s.x, s.gradient] for s in self._path[:2]]))
-        if ends_window(len(self._visited)) and self._paths:
-            self._learn_warp(current)
-            self._learn_curvature()
-            self._learn_turn()
-            self._paths = []
-            self._angle.count //= 2
+        path = self._path
+        self._angle.update(acceptance if path.is_stable else 0.0)
         self.step_size = float(self._angle.size)
+        if path.is_stable:
+            self._ends.append(np.array([[end.x, end.gradient] for end in (path.start, path.end)]))
 
-    def _learn_warp(self, state: State) -> None:
-        """Remove the third derivative along each log scale, at the middle of the recent draws."""
-        centre = np.median(self._visited[len(self._visited) // 2 :], axis=0)
-        spread = np.minimum(np.sqrt((self.root**2).sum(1)), 0.5)
-        skew, walled = np.zeros_like(centre), np.zeros(len(centre), dtype=bool)
-        middle = self._target.evaluate(centre, state.u)
+    def learn(self, current: State) -> None:
+        if self._ends:
+            ends, self._ends = np.array(self._ends), []
+            self._learn_boundaries(np.median(ends[:, 0, 0], axis=0), current.u)
+            self._learn_curvature(ends)
+            self._angle.restart()
+
+    def _learn_boundaries(self, centre: Array, u: Array) -> None:
+        """Find the log scales whose density does not vanish at zero, from the middle of the draws."""
+        power = np.zeros_like(centre)
+        negligible = self._target.evaluate(centre, u).log_density - FAR
         for k in np.flatnonzero(self._target.is_logarithmic):
-            far, below, above, high = (
-                self._target.evaluate(centre + shift * np.eye(1, len(centre), k)[0], state.u)
-                for shift in (-FAR, -spread[k], spread[k], FAR / 2)
-            )
-            exponent = slope_exponent(
-                below.gradient[k], middle.gradient[k], above.gradient[k], spread[k]
-            )
+            axis = np.eye(1, len(centre), k)[0]
+            low = self._target.evaluate(centre - FAR * axis, u)
             # Far down, the slope is 1 for an SD with some density at zero, and 1/2 for its square.
-            tail = far.gradient[k]
-            walled[k] = 0.4 < tail < 1.3 and far.log_density + FAR * tail > middle.log_density - 8
-            walled[k] &= not high.log_density > middle.log_density - 30  # a heavy tail needs the log
-            skew[k] = tail if walled[k] else np.clip(np.nan_to_num(exponent / 3), -2 / 3, 2 / 3)
-        self.warp = Warp(centre, skew, walled)
-
-    def _learn_turn(self) -> None:
-        if worst_autocorrelation(self._visited[len(self._visited) // 4 :]) > 0.4:
-            self._turn = LONG_TURN
+            slope = np.round(2 * low.gradient[k]) / 2
+            if slope in (0.5, 1) and low.log_density + FAR * slope > negligible:
+                high = self._target.evaluate(centre + FAR / 2 * axis, u)
+                has_heavy_tail = high.log_density > negligible - 2 * FAR  # which needs the log
+                power[k] = 0 if has_heavy_tail else slope
+        self.boundaries = Boundaries(centre, power)
 
     def _secant(self, ends: Array) -> Array:
         """The changes of y and of its gradient over a path."""
-        ys = [unwarped(x, *self.warp) for x, _ in ends]
-        gradients = [pulled_back(y, g, *self.warp[1:])[0] for y, (_, g) in zip(ys, ends, strict=True)]
-        return np.diff([ys, gradients], axis=1)[:, 0]
+        centre, power = self.boundaries
+        ys = [unlogged(x, centre, power) for x, _ in ends]
+        gradients = [pulled_back(y, g, power)[0] for y, (_, g) in zip(ys, ends, strict=True)]
+        return np.array([ys[1] - ys[0], gradients[1] - gradients[0]])
 
-    def _learn_curvature(self) -> None:
+    def _learn_curvature(self, ends: Array) -> None:
         """Choose coordinates in which moves and their changes of gradient have equal covariance."""
-        secants = np.array([self._secant(ends) for ends in self._paths])
+        secants = np.array([self._secant(pair) for pair in ends])
         moves, changes = np.linalg.solve(self.root, secants[:, 0].T), (secants[:, 1] @ self.root).T
-        # Each secant counts alike, and the present coordinates as much as a few in each direction.
-        weight = np.sqrt(len(moves) / (moves**2).sum(0))
+        weight = np.sqrt(len(moves) / (moves**2).sum(0))  # so that each secant counts alike
         moves, changes = moves * weight, changes * weight
         if not np.isfinite(changes).all():
             return
-        present = 5 * np.eye(len(moves))
+        present = OLD_SECANTS * np.eye(len(moves))
         root = np.linalg.cholesky(moves @ moves.T + present)
         values, vectors = np.linalg.eigh(root.T @ (changes @ changes.T + present) @ root)
         if (values > 0).all():
-            self.root = self.root @ root @ vectors / values**0.25
+            self.root = self.root @ root @ vectors / np.sqrt(np.sqrt(values))

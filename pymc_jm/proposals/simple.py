@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
-from pymc_jm.proposals.tuning import StepSize, ends_window
+from pymc_jm.proposals.tuning import StepSize
 
 
 class RandomWalk(Proposal):
@@ -50,8 +50,12 @@ class RandomWalk(Proposal):
             return
         self._stretch.update(acceptance)
         self._history.append(current.x)
-        if len(current.x) > 1 and ends_window(len(self._history)):
-            self._learn_shape(np.array(self._history[len(self._history) // 2 :]))
+        self._update_step_size()
+
+    def learn(self, current: State) -> None:
+        if len(current.x) > 1 and len(self._history) > 1:
+            self._learn_shape(np.array(self._history))
+        self._history = []
         self._update_step_size()
 
     def _learn_shape(self, window: np.ndarray) -> None:
@@ -62,7 +66,7 @@ class RandomWalk(Proposal):
             change = np.linalg.cholesky(covariance / spread + size / count * np.eye(size))
             self._root = self._root @ change / np.exp(np.log(np.diagonal(change)).mean())
             self._inverse_root = np.linalg.inv(self._root)
-            self._stretch.count //= 4
+            self._stretch.restart()
 
 
 class Independence(Proposal):

@@ -1,8 +1,10 @@
-"""Step-size adaptation and the warm-up windows."""
+"""Step sizes."""
 
 from typing import Any
 
 import numpy as np
+
+JITTER = 0.2  # a path of fixed length can resonate with the target (Neal, 2011, section 3.2)
 
 
 class StepSize:
@@ -10,22 +12,17 @@ class StepSize:
 
     def __init__(self, size: Any, goal: float, largest: float = np.inf) -> None:
         self.size, self.goal, self.largest = size, goal, largest
-        self.count = 0
+        self._count = 0
 
     def update(self, acceptance: Any) -> None:
-        self.count += 1
-        gain = 2 / (self.count + 4) ** 0.75
+        self._count += 1
+        gain = 2 / (self._count + 4) ** 0.75  # any power from 0.5 to 1 converges
         self.size = np.minimum(self.size * np.exp(gain * (acceptance - self.goal)), self.largest)
 
+    def restart(self) -> None:
+        """Search faster again, as the target's scales have changed."""
+        self._count //= 2
 
-def ends_window(count: int) -> bool:
-    """Whether this many warm-up moves complete a window; each is twice as long as the last."""
-    return count >= 8 and count & (count - 1) == 0
 
-
-def worst_autocorrelation(draws: list[np.ndarray]) -> float:
-    """The largest at lag one, or 0 for too few draws. A short window's ESS is too noisy to tune by."""
-    if len(draws) < 50:
-        return 0.0
-    correlations = 1 - (np.diff(draws, axis=0) ** 2).mean(0) / (2 * np.var(draws, axis=0))
-    return float(np.nan_to_num(correlations).max(initial=-1))
+def jittered(size: float, rng: np.random.Generator) -> float:
+    return size * (1 + JITTER * (2 * rng.random() - 1))

@@ -143,7 +143,7 @@ def step_findings(steps: pd.DataFrame, table: pd.DataFrame, size: int) -> Iterat
         if label == "NUTS" and step["nonfinite"] > 0:
             detail = f"NUTS diverged in {step['nonfinite']:.1%} of draws."
             yield Finding("divergences", detail, "Raise `target_accept`, or sample with `jm.steps`.")
-        elif step["nonfinite"] > MAX_NONFINITE:
+        elif step["nonfinite"] > MAX_NONFINITE and step["acceptance"] < 0.5:  # or else they cost little
             detail = (
                 f"The step for {label} had non-finite proposals in {step['nonfinite']:.0%} of draws."
             )

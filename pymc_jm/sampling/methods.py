@@ -20,8 +20,7 @@ from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.sampling.chain import Chain
-from pymc_jm.sampling.moves import Outcome
-from pymc_jm.sampling.rule import Ratio
+from pymc_jm.sampling.rule import Outcome, Ratio
 
 MANY_SUBJECTS = 2000  # from here on, the curvature at the mode leaves little to tune
 
@@ -32,7 +31,6 @@ class MetropolisStep(BlockedStep):
     name = "metropolis"
     default_tune_steps = 300
     searches = True  # whether warm-up may search for the mode and disperse, or must start in place
-    long_paths = False
 
     def __init__(
         self,
@@ -65,7 +63,6 @@ class MetropolisStep(BlockedStep):
             sweeps=self._sweeps,
             tune=tune,
             searches=self.searches,
-            long_paths=self.long_paths,
         )
 
     @interruptible
@@ -97,7 +94,9 @@ class MetropolisStep(BlockedStep):
             after = target.read(start | {name: end[name] for name in moved})
             if len(before.x):
                 after = target.evaluate(after.x, before.u)
-            return self.chain.moves[-1].ratio(before, after)
+            move = self.chain.sweeper.parameters or self.chain.sweeper.subjects
+            assert move
+            return move.ratio(before, after)
 
     def _progressbar_config(self, n_chains: int = 1) -> tuple[list[TextColumn], dict[str, list]]:
         columns = [
@@ -111,7 +110,12 @@ class MetropolisStep(BlockedStep):
 
     def _make_progressbar_update_functions(self) -> tuple[Callable, ...]:
         fields = {_field(label): f"{label}_acceptance" for label in self.labels}
-        return (lambda stats: {field: stats[name] for field, name in fields.items()},)
+
+        def update(stats: dict[str, Any]) -> dict[str, float]:
+            """A move that this draw skipped keeps its figure."""
+            return {field: stats[name] for field, name in fields.items() if not np.isnan(stats[name])}
+
+        return (update,)
 
 
 def _field(label: str) -> str:
@@ -227,7 +231,7 @@ class RandomEffectsMetropolis(MetropolisStep):
 
 
 class JointMetropolis(MetropolisStep):
-    """Both moves on one compiled density: all subjects, then all parameters with the carry."""
+    """All moves on one compiled density: of the subjects, of the parameters, and of both."""
 
     name = "joint_metropolis"
 
@@ -238,7 +242,6 @@ class JointMetropolis(MetropolisStep):
         random_effects: Variables,
         sweeps: int | None,
         target_accept: float,
-        long_paths: bool,
         model: pm.Model,
         compile_kwargs: dict[str, Any] | None,
     ) -> None:
@@ -246,8 +249,8 @@ class JointMetropolis(MetropolisStep):
         rvs = free_variables(model, vars)
         refuse_other_backends(compile_kwargs)
         target = Target(model, rvs, effects, scale="unconstrained", compile_kwargs=compile_kwargs)
-        labels = [effects[0].name, "population"]
-        proposal, self.long_paths = Hamiltonian(target_accept), long_paths
+        labels = [effects[0].name, "population", "joint"]
+        proposal = Hamiltonian(target_accept)
         super().__init__(target, rvs + effects, labels, proposal, moves_subjects=True, sweeps=sweeps)
         if target.shape[1] >= MANY_SUBJECTS:
             self.default_tune_steps = min(self.default_tune_steps, 80 + target.own.size)
@@ -259,7 +262,6 @@ def steps(
     exclude: Variables = (),
     sweeps: int | None = None,
     target_accept: float = 0.9,
-    long_paths: bool = False,
     model: pm.Model | None = None,
     compile_kwargs: dict[str, Any] | None = None,
 ) -> list[BlockedStep]:
@@ -275,10 +277,6 @@ def steps(
         Sweeps per draw. By default warm-up chooses as many as the slowest parameter needs.
     target_accept
         The acceptance rate of the population parameters that warm-up aims at.
-    long_paths
-        Add to each draw a long path of the parameters and effects together. It averages about
-        100 evaluations, takes the place of further sweeps, and pays where subjects have few data
-        and the chains crawl.
     """
     model = pm.modelcontext(model)
     effects = free_variables(model, random_effects)
@@ -287,5 +285,5 @@ def steps(
     options: dict[str, Any] = {"model": model, "compile_kwargs": compile_kwargs}
     if not population:
         return [RandomEffectsMetropolis(effects, sweeps=sweeps or 1, **options)]
-    options |= {"sweeps": sweeps, "target_accept": target_accept, "long_paths": long_paths}
+    options |= {"sweeps": sweeps, "target_accept": target_accept}
     return [JointMetropolis(population, random_effects=effects, **options)]

@@ -1,9 +1,39 @@
 """The Metropolis-Hastings rule."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import njit
+
+from pymc_jm.density.kernel import JIT
+
+
+@njit(**JIT)
+def acceptance(log_ratio: float) -> float:
+    """min(1, exp(log_ratio)), or 0 if that is NaN or infinite."""
+    if not np.isfinite(log_ratio):
+        return 0.0
+    return 1.0 if log_ratio >= 0 else np.exp(log_ratio)
+
+
+class Outcome(NamedTuple):
+    """The sampler statistics of a move. Over subjects, terms are summed and rates averaged."""
+
+    log_target: float
+    log_jacobian: float
+    log_proposal: float
+    acceptance: float
+    accepted: float
+    step_size: float
+    nonfinite: float
+
+    def after(self, earlier: "Outcome") -> "Outcome":
+        """This one, counting the non-finite candidates of the draw's earlier moves too."""
+        return self._replace(nonfinite=self.nonfinite + earlier.nonfinite) if earlier.nonfinite else self
+
+
+SKIPPED = Outcome(np.nan, np.nan, np.nan, np.nan, np.nan, np.nan, nonfinite=0.0)
 
 
 @dataclass(slots=True)
@@ -29,7 +59,8 @@ class Ratio:
 
     def __post_init__(self) -> None:
         log_ratio = self.log_ratio
-        self.acceptance = np.exp(np.fmin(log_ratio, 0.0)) * (abs(log_ratio) < np.inf)
+        is_number = isinstance(log_ratio, float)
+        self.acceptance = (acceptance if is_number else np.vectorize(acceptance))(log_ratio)
 
     @property
     def log_ratio(self) -> Any:

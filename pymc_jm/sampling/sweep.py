@@ -1,0 +1,58 @@
+"""The fixed kernel: which moves make one draw, and how often."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_jm.density.target import State
+from pymc_jm.sampling.joint_move import JointMove
+from pymc_jm.sampling.parameter_move import ParameterMove
+from pymc_jm.sampling.rule import SKIPPED, Outcome
+from pymc_jm.sampling.subject_move import SubjectMove
+
+
+class Schedule(NamedTuple):
+    """A draw is some sweeps, each of the subjects and then the parameters, and a joint path."""
+
+    sweeps: int = 1
+    rounds: int = 1  # of proposals, in one move of the subjects
+    period: int = 1  # sweeps from one move of the subjects to the next
+    joint_leaps: int = 0
+
+
+class Sweeper:
+    """Each move preserves the target, and none is chosen by the state, so every schedule does."""
+
+    def __init__(self, subjects: SubjectMove | None, parameters: ParameterMove | None) -> None:
+        self.subjects, self.parameters = subjects, parameters
+        self.joint = JointMove(subjects, parameters) if subjects and parameters else None
+        self.schedule = Schedule()
+        self._swept = 0
+        # For warm-up: x after each sweep, and how each move of the subjects changed its gradient.
+        self.visited: list[np.ndarray] = []
+        self.gradient_changes: list[np.ndarray] = []
+
+    def __call__(
+        self, state: State, rng: np.random.Generator, tune: bool
+    ) -> tuple[State, list[Outcome]]:
+        """The next state, and what each of the step's moves last did in this draw."""
+        sweeps, rounds, period, joint_leaps = self.schedule
+        subjects = parameters = joint = SKIPPED
+        for _ in range(sweeps):
+            if self.subjects and self._swept % period == 0:
+                before = state.gradient
+                state, outcome = self.subjects(state, rounds, rng, tune)
+                if tune:
+                    self.gradient_changes.append(state.gradient - before)
+                subjects = outcome.after(subjects)
+            if self.parameters:
+                state, outcome = self.parameters(state, rng, tune)
+                parameters = outcome.after(parameters)
+            if tune:
+                self.visited.append(state.x)
+            self._swept += 1
+        if self.joint and joint_leaps:
+            state, joint = self.joint(state, joint_leaps, rng, tune)
+        if self.joint:
+            return state, [subjects, parameters, joint]
+        return state, [subjects if self.subjects else parameters]

@@ -1,0 +1,128 @@
+"""The one schedule by which warm-up refits the carry, the proposal and the kernel's schedule."""
+
+import math
+from bisect import bisect_right
+
+import numpy as np
+
+from pymc_jm.density.carry import carry_at_modes, fit_carry, with_noise_shares
+from pymc_jm.density.graphs import Point
+from pymc_jm.density.target import Approximation, State, Target
+from pymc_jm.proposals import Hamiltonian, Proposal
+from pymc_jm.sampling.subject_move import NORMAL_SHARES, ROBUST_SHARES, SubjectMove
+from pymc_jm.sampling.sweep import Schedule, Sweeper
+
+type Array = np.ndarray
+
+# As shares of the warm-up. Windows double, as in Stan, and the last eighth tunes step sizes alone.
+WINDOW_ENDS = 7 / 8 / 2.0 ** np.arange(5, -1, -1)
+CARRY_WINDOWS = 2, 4  # a refit costs about a window, and needs one after it to settle
+MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay under 0.03, and the others over 0.1
+POINTS_PER_EFFECT = 16  # eight for each slope that they fit, which leaves an eighth more noise
+MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved
+MAX_PERIOD = 3  # the subjects' own draws must still mix
+MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
+MAX_GROWTH = 3  # of the sweeps, in one window: an early one may be slow only because it still drifts
+JOINT_FROM = 24  # sweeps a draw; a joint path halved the speed below about this, and tripled it above
+JOINT_SAVING = 4  # what the sweeps are then cut by; the path costs as much as those that stay
+MAX_EVALUATIONS = 1024  # in a draw, as in NUTS
+MAX_EVALUATIONS_BESIDE_OTHERS = 32  # more cannot hurry a variable that another step moves once a draw
+
+
+class WarmUp:
+    """Watches a chain's first `length` draws, and changes its kernel as each window ends."""
+
+    def __init__(self, target: Target, sweeper: Sweeper, length: int, chooses_sweeps: bool) -> None:
+        self._target, self._sweeper, self._chooses_sweeps = target, sweeper, chooses_sweeps
+        self._ends = (WINDOW_ENDS * length).astype(int).tolist()
+        self._count = 0
+        self._is_normal = True  # whether subjects' posteriors are nearly so
+
+    def adapt(self, state: State, point: Point, rng: np.random.Generator) -> State:
+        """After each draw: the same point, as a state of the kernel that now holds."""
+        sweeper = self._sweeper
+        if self._count + 1 in self._ends:
+            window = bisect_right(self._ends, self._count + 1) - 1
+            visited = np.array(sweeper.visited)
+            if self._target.effects and window in CARRY_WINDOWS:
+                fitted = self._carry(visited.mean(axis=0), state, rng)
+                state = self.adopt(with_noise_shares(self._target, fitted, visited), state, point)
+            if sweeper.parameters:
+                proposal = sweeper.parameters.proposal
+                if self._chooses_sweeps and window >= CARRY_WINDOWS[0]:
+                    sweeper.schedule = self._schedule(proposal, visited, window == len(self._ends) - 1)
+                proposal.learn(state)
+            sweeper.visited, sweeper.gradient_changes = [], []
+        self._count += 1
+        return state
+
+    def adopt(self, fitted: Approximation, state: State, point: Point) -> State:
+        """Change the carry, unless the present point would then be out of its reach."""
+        refitted = self._target.given(fitted).read(point)
+        if not np.isfinite(refitted.log_density):
+            return state
+        self._target.approximation = fitted
+        if self._sweeper.subjects:
+            self._sweeper.subjects.kick.restart()
+        return refitted
+
+    def _carry(self, x: Array, state: State, rng: np.random.Generator) -> Approximation:
+        """Fitted at the modes if subjects are nearly normal, and otherwise to their draws at x."""
+        target = self._target
+        move = self._sweeper.subjects or SubjectMove(target)
+        if self._is_normal:
+            at_modes = carry_at_modes(target, x, state)
+            misfit = _misfit(target.given(at_modes), x, rng)
+            self._is_normal = misfit < MAX_MISFIT
+            move.shares = NORMAL_SHARES if self._is_normal else ROBUST_SHARES
+            if self._is_normal:
+                return at_modes
+        state, _ = move(target.evaluate(x, state.u), MAX_ROUNDS, rng, tune=True)
+        points = np.empty((POINTS_PER_EFFECT * (len(state.u) + 1), *target.shape))
+        for point in points:
+            state, _ = move(state, MAX_ROUNDS // 2, rng, tune=True)
+            point[:] = target.standardised(state)
+        move.learn_population(points)
+        return fit_carry(target, x, points)
+
+    def _schedule(self, proposal: Proposal, visited: Array, is_last: bool) -> Schedule:
+        """Give each draw the sweeps that the slowest parameter needs."""
+        sweeper, needed = self._sweeper, _decorrelating_lag(visited)
+        leaps = proposal.leaps if isinstance(proposal, Hamiltonian) else 1
+        rounds = 1 if self._is_normal else min(math.ceil(math.sqrt(2 * needed)), MAX_ROUNDS)
+        period = 1
+        if self._is_normal and sweeper.gradient_changes and isinstance(proposal, Hamiltonian):
+            period = _period(proposal, np.array(sweeper.gradient_changes))
+        cost = rounds + 1 + leaps
+        limit = MAX_EVALUATIONS_BESIDE_OTHERS if self._target.others.size else MAX_EVALUATIONS
+        sweeps = max(1, min(needed, MAX_GROWTH * sweeper.schedule.sweeps, limit // cost))
+        if is_last and sweeper.joint and sweeps >= JOINT_FROM:
+            return Schedule(sweeps // JOINT_SAVING, rounds, period, sweeps // JOINT_SAVING * cost)
+        return Schedule(sweeps, rounds, period)
+
+
+def _misfit(target: Target, x: Array, rng: np.random.Generator) -> float:
+    """The Fisher divergence of the effects u from a standard normal, whose gradient is -u."""
+    drawn, _ = SubjectMove(target)(target.evaluate(x, np.zeros(target.shape)), MAX_ROUNDS, rng, False)
+    return float(np.mean((drawn.subject_gradient + drawn.u) ** 2))
+
+
+def _decorrelating_lag(draws: Array) -> int:
+    """The first lag at which no column's autocorrelation is large. A short window's ESS is too noisy."""
+    least_jump = 2 * (1 - MAX_CORRELATION) * draws.var(axis=0)
+    for lag in np.unique(np.geomspace(1, max(1, len(draws) // 2)).astype(int)):
+        if len(draws) == 1 or (((draws[lag:] - draws[:-lag]) ** 2).mean(axis=0) > least_jump).all():
+            break
+    return int(lag)
+
+
+def _period(proposal: Hamiltonian, gradient_changes: Array) -> int:
+    """Move the subjects less often if that hardly shifts the parameters' conditional.
+
+    A period multiplies the autocorrelation time by about 1 + 2 period share, where `share` is the
+    fraction of missing information, and a sweep's cost by 1 + 2 / (period leaps).
+    """
+    covariance = proposal.root @ proposal.root.T
+    shifts = ((gradient_changes @ covariance) ** 2).mean(axis=0)
+    share = (shifts / np.diagonal(covariance)).max() / 2
+    return int(np.clip(np.nan_to_num((proposal.leaps * share) ** -0.5), 1, MAX_PERIOD))

@@ -10,6 +10,7 @@ import pytest
 
 import pymc_jm as jm
 from pymc_jm.density.graphs import point_function
+from pymc_jm.sampling import subject_move
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
@@ -20,6 +21,12 @@ LIMIT = 4.5  # Monte Carlo standard errors
 def sample(step, draws=200, **options):
     defaults = {"chains": 2, "cores": 1, "random_seed": 1, "quiet": True}
     return pm.sample(draws, step=step, compute_convergence_checks=False, **defaults | options)
+
+
+def reject_every_move(monkeypatch):
+    decide = subject_move._decide
+    monkeypatch.setattr("pymc_jm.sampling.rule.Ratio.accepts", lambda self, uniform: False)
+    monkeypatch.setattr(subject_move, "_decide", lambda *given: decide(*given[:-1], given[-1] + 1))
 
 
 def assert_moments(draws, mean, sd):

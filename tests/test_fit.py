@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-from support import EVENT, assert_agree, joint, trial
+from support import EVENT, assert_agree, joint, reject_every_move, trial
 
 import pymc_jm as jm
 
@@ -109,7 +109,7 @@ def test_resume_from_a_reloaded_result(model, idata, tmp_path, store):
 
 
 def test_resume_starts_from_each_chains_last_draw(model, idata, monkeypatch):
-    monkeypatch.setattr("pymc_jm.sampling.rule.Ratio.accepts", lambda self, uniform: np.less(uniform, 0))
+    reject_every_move(monkeypatch)
     longer = model.fit(1, resume=idata, tune=2, cores=1, compute_convergence_checks=False, **QUICK)
     for draws in longer.posterior.values():
         np.testing.assert_allclose(draws[:, -1], draws[:, -2], rtol=1e-6, atol=1e-9)

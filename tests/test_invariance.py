@@ -189,12 +189,12 @@ def test_invariant_only_with_every_term(case, monkeypatch):
         assert any(drift_and_movement(step, k * size[0], size[1])[0] > LIMIT for k in (1, 4))
 
 
-def assert_invariant_only_with_proposal_term(step, monkeypatch, moves):
-    drift, movement = drift_and_movement(step, 3000, moves)
+def assert_invariant_only_with_proposal_term(step, monkeypatch, moves, replicates=3000):
+    drift, movement = drift_and_movement(step, replicates, moves)
     assert drift < LIMIT
     assert movement > 0.3
     drop_term("proposal", monkeypatch)
-    assert drift_and_movement(step, 3000, moves)[0] > LIMIT
+    assert drift_and_movement(step, replicates, moves)[0] > LIMIT
 
 
 SCHEDULES = {
@@ -226,7 +226,7 @@ def test_paths_that_bounce_off_zero_are_invariant(monkeypatch):
     step = frozen_step("v-gradient-log")
     boundaries = Boundaries(centre=np.array([-0.5]), power=np.array([0.5]))
     monkeypatch.setattr(step.chain.sweeper.parameters.proposal, "boundaries", boundaries)
-    assert_invariant_only_with_proposal_term(step, monkeypatch, moves=6)
+    assert_invariant_only_with_proposal_term(step, monkeypatch, moves=6, replicates=15_000)
 
 
 @pytest.mark.slow
@@ -234,7 +234,7 @@ def test_diverged_paths_are_retried_invariantly_only_if_the_way_back_is_checked(
     step = frozen_step("v-gradient-log")
     proposal = step.chain.sweeper.parameters.proposal
     monkeypatch.setattr(proposal, "root", 2 * proposal.root)
-    drift, movement = drift_and_movement(step, 3000, 6)
+    drift, movement = drift_and_movement(step, 15_000, 6)
     assert drift < LIMIT
     assert movement > 0.3
 
@@ -245,7 +245,7 @@ def test_diverged_paths_are_retried_invariantly_only_if_the_way_back_is_checked(
         return path.end, path.log_correction
 
     monkeypatch.setattr(proposal, "propose", unchecked)
-    assert drift_and_movement(step, 3000, 6)[0] > LIMIT
+    assert drift_and_movement(step, 15_000, 6)[0] > LIMIT
 
 
 def test_a_leap_that_bounces_off_zero_is_reversible_and_keeps_volume():

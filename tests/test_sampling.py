@@ -6,7 +6,7 @@ import pymc as pm
 import pymc.dims as pmd
 import pytest
 from scipy import stats
-from support import PYTHON_MODE, assert_moments, sample
+from support import PYTHON_MODE, assert_moments, reject_every_move, sample
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Proposal, RandomWalk
@@ -138,7 +138,7 @@ def test_warm_up_disperses_chains(model, tuned):
 
 
 def test_nothing_but_sampling_moves_an_untuned_chain(model, tuned, monkeypatch):
-    monkeypatch.setattr("pymc_jm.sampling.rule.Ratio.accepts", lambda self, uniform: False)
+    reject_every_move(monkeypatch)
     idata = sample(tuned, 3, tune=0, model=model, initvals={"mu": 3.0})
     np.testing.assert_allclose(idata.posterior["mu"], 3.0)
 

@@ -9,6 +9,7 @@ import pymc as pm
 import pytest
 import xarray as xr
 from format_1.calls import CALLS, FOLDER, answers, build, tables
+from support import LIMIT
 
 import pymc_jm as jm
 
@@ -23,11 +24,12 @@ def stored(name):
     "name", ["spline_by_arm", pytest.param("tied_and_competing", marks=pytest.mark.slow), "ridge"]
 )
 def test_old_summary_and_predictions(name):
-    found, old = answers(build(name), stored(name)), np.load(FOLDER / f"{name}.npz")
+    found, old = answers(build(name), stored(name), repeats=20), np.load(FOLDER / f"{name}.npz")
     np.testing.assert_allclose(found["summary"], old["summary"], rtol=1e-10)
     np.testing.assert_allclose(found["baseline"], old["baseline"], rtol=1e-5)
-    for quantity in "risk", "value":  # the same seed gives the same effects, unless a move is borderline
-        assert np.median(np.abs(found[quantity] - old[quantity])) < 1e-3
+    for quantity in "risk", "value":
+        (mean, error), (old_mean, old_error) = found[quantity], old[quantity]
+        assert (np.abs(mean - old_mean) < LIMIT * np.hypot(error, old_error)).all()
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -8,6 +8,7 @@ from support import PYTHON_MODE
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, Proposal, RandomWalk
+from pymc_jm.sampling import subject_move
 
 
 def close(value):
@@ -126,3 +127,13 @@ def test_gibbs_is_always_accepted_under_a_conjugate_prior(written_as, scale):
 def test_gradient_proposal_has_no_ratio():
     with pytest.raises(NotImplementedError, match="no density"):
         variance_ratio(THREE, 1, UP)
+
+
+def test_a_subject_with_an_undefined_or_infinite_ratio_is_rejected_and_counted():
+    def fields(density):
+        return np.array([density[:-1]]), np.zeros((1, 4)), np.array(density), np.zeros(4)
+
+    now, candidate = fields([0.0] * 5), fields([np.nan, np.inf, -np.inf, 1, 0])
+    chances, sums = subject_move._decide(*now, *candidate, np.zeros(4), np.zeros(4))
+    assert chances.tolist() == now[0][0].tolist() == [0, 0, 0, 1]
+    assert sums[-1] == 3

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -26,8 +27,8 @@ def shares(langevin: float, student: float) -> mock._patch:
     )
 
 
-SWITCHES: dict[str, Callable[[], mock._patch]] = {
-    "nothing": lambda: mock.patch.object(warm_up, "MAX_PERIOD", warm_up.MAX_PERIOD),
+SWITCHES: dict[str, Callable[[], AbstractContextManager]] = {
+    "nothing": nullcontext,
     "the carry from draws": lambda: mock.patch.object(warm_up, "MAX_MISFIT", math.inf),
     "noise shares": lambda: mock.patch.object(warm_up, "with_noise_shares", lambda _, fitted, x: fitted),
     "Langevin steps": lambda: shares(0.0, 0.8),
@@ -60,7 +61,8 @@ def attempt(number: int) -> dict:
         return evaluate(*arguments)
 
     options = QUIETLY | {"draws": DRAWS, "random_seed": seed, "var_names": stored(model)}
-    with SWITCHES[switch](), mock.patch.object(Target, "evaluate", counted):
+    limit = mock.patch.object(warm_up, "MAX_EVALUATIONS", 64)  # so that a failing run ends soon
+    with SWITCHES[switch](), limit, mock.patch.object(Target, "evaluate", counted):
         summary = WORKLOADS[name].summarise(pm.sample(step=step, model=model, **options))
     ess = summary[["ess_bulk", "ess_tail"]].min(axis=None)
     return {"workload": name, "off": switch, "rate": 1000 * ess / count, "r_hat": summary["r_hat"].max()}

@@ -26,7 +26,7 @@ def theophylline() -> None:
     (who, n), t = subjects_of(table["Subject"]), table["Time"].to_numpy()
     mean = pm.Normal("mean", [0.5, -2.5, -0.7], 1)
     b = pm.Normal("b", mean, pm.HalfNormal("sd", 1, shape=3), shape=(n, 3))
-    absorption, elimination, volume = pt.exp(b[who]).T
+    absorption, elimination, volume = (pt.exp(b[:, k])[who] for k in range(3))
     level = table["Dose"].to_numpy() * absorption / (volume * (absorption - elimination))
     curve = level * (pt.exp(-elimination * t) - pt.exp(-absorption * t))
     pm.Normal("conc", curve, pm.HalfNormal("sigma", 2), observed=table["conc"])
@@ -39,7 +39,7 @@ def chicks() -> None:
     diet = table.groupby(who)["Diet"].first().to_numpy() - 1
     mean = pm.Normal("mean", [-2.3, -3], 1, shape=(4, 2))
     b = pm.Normal("b", mean[diet], pm.HalfNormal("sd", 1, shape=2), shape=(n, 2))
-    rate, decay = pt.exp(b[who]).T
+    rate, decay = (pt.exp(b[:, k])[who] for k in range(2))
     log_weight = pm.Normal("hatching", 3.7, 1) - rate / decay * pt.expm1(-decay * t)
     pm.LogNormal("weight", log_weight, pm.HalfNormal("sigma", 1), observed=table["weight"])
 

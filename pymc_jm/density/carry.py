@@ -20,6 +20,7 @@ ROUNDING = 1e-12  # relative to one; keeps a singular matrix invertible, and cha
 LAPLACE_RADIUS = 0.03  # in SDs: near enough for the mode's own curvature, and far enough for rounding
 MAX_WIDENINGS = 5  # each takes the square root of the error in a kink's scale
 RIDGE = 1e-3  # halves the growth of a curvature that is 3% of its subject's precision, as that is noise
+RIDGE_PER_MISFIT = 0.5  # without it, growth fitted to a skewed subject's few draws stalled some chains
 
 
 def laplace_carry(target: Target, x: Array, near: State) -> Approximation:
@@ -167,8 +168,10 @@ def _least_squares(target: Target, x: Array, us: list[Array]) -> tuple[Array, Ar
     scale, spread = np.array(first.scale, order="C"), np.array(first.spread, order="C")
     context = target.approximation.centre, *target.carried(first)[2:]
     densities, features = np.empty((len(us), n)), np.empty((len(us), 2 * q, n))
+    misfit = np.zeros(n)
     for k, u in enumerate(us):
         state = target.evaluate(x, u)
+        misfit += finite(fisher_divergence(state)) / len(us)
         densities[k] = state.subject_density[:-1]
         features[k], _, _ = subject_gradients(state.subject_gradient, 0.0, scale, spread, u, *context)
     is_usable = np.isfinite(densities[:, None]) & np.isfinite(features).all(axis=1, keepdims=True)
@@ -176,10 +179,15 @@ def _least_squares(target: Target, x: Array, us: list[Array]) -> tuple[Array, Ar
     _, squares = _centred(np.square(us), is_usable)  # the growth's feature if the data are everything
     normal = features @ features.mT
     ridge = ROUNDING * np.einsum("nii->ni", normal)
-    ridge[:, q:] += RIDGE * (squares**2).sum(axis=2)
+    ridge[:, q:] += (RIDGE + RIDGE_PER_MISFIT * misfit[:, None]) * (squares**2).sum(axis=2)
     ridge[ridge == 0] = 1
     projection = -np.linalg.solve(normal + ridge[..., None] * np.eye(2 * q), features)
     return densities, np.ascontiguousarray(projection.T)
+
+
+def fisher_divergence(state: State) -> Array:
+    """At one point, how far each subject's u is from a standard normal, whose gradient is -u."""
+    return ((state.subject_gradient + state.u) ** 2).mean(axis=0)
 
 
 def with_noise_shares(target: Target, fitted: Approximation, draws: Array) -> Approximation:

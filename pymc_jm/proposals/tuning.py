@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 JITTER = 0.2  # a path of fixed length can resonate with the target (Neal, 2011, section 3.2)
+MAX_MEMORY = 50  # updates kept at a restart, so that a size that collapsed recovers within a window
 
 
 class StepSize:
@@ -21,7 +22,7 @@ class StepSize:
 
     def restart(self) -> None:
         """Search faster again, as the target's scales have changed."""
-        self._count //= 2
+        self._count = min(self._count // 2, MAX_MEMORY)
 
 
 def jittered(size: float, rng: np.random.Generator) -> float:

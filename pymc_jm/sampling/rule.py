@@ -12,7 +12,7 @@ from pymc_jm.density.kernel import JIT
 @njit(**JIT)
 def acceptance(log_ratio: float) -> float:
     """min(1, exp(log_ratio)), or 0 if that is NaN or infinite."""
-    if not np.isfinite(log_ratio):
+    if not abs(log_ratio) < np.inf:  # fast-math can fold `isfinite` away
         return 0.0
     return 1.0 if log_ratio >= 0 else np.exp(log_ratio)
 

@@ -111,7 +111,7 @@ def _decide(
         log_target = new_density[i] - density[i] - log_jacobian
         log_ratio = log_target + log_jacobian + log_proposal[i]
         chances[i] = acceptance(log_ratio)
-        if not np.isfinite(log_ratio):
+        if not abs(log_ratio) < np.inf:
             nonfinite += 1
             continue
         targets += log_target

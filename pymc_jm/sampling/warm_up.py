@@ -5,7 +5,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from pymc_jm.density.carry import carry_at_modes, fit_carry, with_noise_shares
+from pymc_jm.density.carry import carry_at_modes, fisher_divergence, fit_carry, with_noise_shares
 from pymc_jm.density.graphs import Point
 from pymc_jm.density.target import Approximation, State, Target
 from pymc_jm.proposals import Hamiltonian, Proposal
@@ -102,9 +102,9 @@ class WarmUp:
 
 
 def _misfit(target: Target, x: Array, rng: np.random.Generator) -> float:
-    """The Fisher divergence of the effects u from a standard normal, whose gradient is -u."""
+    """How far the effects u are from standard normal, on average."""
     drawn, _ = SubjectMove(target)(target.evaluate(x, np.zeros(target.shape)), MAX_ROUNDS, rng, False)
-    return float(np.mean((drawn.subject_gradient + drawn.u) ** 2))
+    return float(fisher_divergence(drawn).mean())
 
 
 def _decorrelating_lag(draws: Array) -> int:

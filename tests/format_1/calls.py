@@ -46,15 +46,19 @@ def build(name, **options):
     return jm.JointModel(*CALLS[name], visits=visits, subjects=subjects, time="t", **options)
 
 
-def answers(model, idata):
+def answers(model, idata, repeats=50):
+    """A prediction draws random effects, so it is given as a mean and its Monte Carlo error."""
     visits, subjects = (table[table["id"].isin([1, 2, 3])] for table in tables())
-    task = {"visits": visits, "subjects": subjects, "landmark": 1, "times": [2, 5], "random_seed": 1}
+    task = {"visits": visits, "subjects": subjects, "landmark": 1, "times": [2, 5]}
     found = {
         "summary": model.summary(idata)[["mean", "sd", "lower", "upper"]],
         "baseline": model.baseline_hazard(idata, [0.05, 1, 4, 7]).to_dataarray(),
-        "risk": model.predict_event(idata, **task)["risk"],
-        "value": model.predict_marker(idata, **task)["value"],
     }
+    for name, predict in ("risk", model.predict_event), ("value", model.predict_marker):
+        means = [
+            predict(idata, random_seed=k, **task)[name].mean(["chain", "draw"]) for k in range(repeats)
+        ]
+        found[name] = np.mean(means, axis=0), np.std(means, axis=0, ddof=1) / np.sqrt(repeats)
     return {name: np.asarray(array) for name, array in found.items()}
 
 

@@ -35,7 +35,7 @@ SWITCHES: dict[str, Callable[[], AbstractContextManager]] = {
     "t draws": lambda: shares(0.8, 0.0),
     "redraws": lambda: shares(0.6, 0.4),
     "the period": lambda: mock.patch.object(warm_up, "MAX_PERIOD", 1),
-    "sweeps and rounds": lambda: mock.patch.object(warm_up, "_decorrelating_lag", return_value=0.5),
+    "sweeps": lambda: mock.patch.object(warm_up, "MAX_GROWTH", 1),
     "the boundary at zero": lambda: mock.patch.object(Hamiltonian, "_learn_boundaries"),
     "the retry": lambda: mock.patch.object(hamiltonian, "MAX_ERROR", math.inf),
 }

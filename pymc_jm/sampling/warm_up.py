@@ -1,7 +1,7 @@
 """The one schedule by which warm-up refits the carry, the proposal and the kernel's schedule."""
 
-import math
 from bisect import bisect_right
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class WarmUp:
         self._target, self._sweeper, self._chooses_sweeps = target, sweeper, chooses_sweeps
         self._ends = (WINDOW_ENDS * length).astype(int).tolist()
         self._count = 0
+        self._lags: list[int] = []
         self._is_normal = True  # whether subjects' posteriors are nearly so
 
     def adapt(self, state: State, point: Point, rng: np.random.Generator) -> State:
@@ -87,9 +88,11 @@ class WarmUp:
 
     def _schedule(self, proposal: Proposal, visited: Array, is_last: bool) -> Schedule:
         """Give each draw the sweeps that the slowest parameter needs."""
-        sweeper, needed = self._sweeper, _decorrelating_lag(visited)
+        sweeper = self._sweeper
+        self._lags.append(_decorrelating_lag(visited))
+        needed = round(geometric_mean(self._lags[-2:]))  # one excursion can double a window's lag
         leaps = proposal.leaps if isinstance(proposal, Hamiltonian) else 1
-        rounds = 1 if self._is_normal else min(math.ceil(math.sqrt(2 * needed)), MAX_ROUNDS)
+        rounds = 1 if self._is_normal else min(max(2, self._target.shape[0]), MAX_ROUNDS)
         period = 1
         if self._is_normal and sweeper.gradient_changes and isinstance(proposal, Hamiltonian):
             period = _period(proposal, np.array(sweeper.gradient_changes))

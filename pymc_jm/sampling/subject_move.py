@@ -14,9 +14,9 @@ from pymc_jm.sampling.rule import Outcome, Ratio, acceptance
 type Array = np.ndarray
 
 LANGEVIN_ACCEPTANCE = 0.7  # the optimum is 0.574 (Roberts and Rosenthal, 1998); erring high costs little
-# The chances of a Langevin step and of a t draw; redraws take the rest. The first pair doubled the
-# speed on nearly normal subjects, and leaving out either of the second lost over a third on others.
-NORMAL_SHARES, ROBUST_SHARES = (0.85, 0.1), (0.5, 0.4)
+# The chances of a Langevin step and of a t draw; redraws take the rest. Nearly normal subjects move
+# best by their gradient, and curved or bimodal ones by about equal shares.
+NORMAL_SHARES, ROBUST_SHARES = (0.85, 0.1), (0.35, 0.35)
 ROUNDING = 1e-8  # the relative change in a subject's log-density that counts as none
 
 

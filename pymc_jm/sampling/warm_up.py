@@ -17,13 +17,13 @@ type Array = np.ndarray
 # As shares of the warm-up. Windows double, as in Stan, and the last eighth tunes step sizes alone.
 WINDOW_ENDS = 7 / 8 / 2.0 ** np.arange(5, -1, -1)
 CARRY_WINDOWS = 2, 4  # a refit costs about a window, and needs one after it to settle
-MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay under 0.03, and the others over 0.1
-POINTS_PER_EFFECT = 16  # eight for each slope that they fit, which leaves an eighth more noise
-MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved
+MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay near 0.01, and the others over 0.1
+POINTS_PER_EFFECT = 32  # half as many cost a quarter of the speed on curved and on bimodal subjects
+MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved, if half do in each
 MAX_PERIOD = 3  # the subjects' own draws must still mix
 MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
 MAX_GROWTH = 3  # of the sweeps, in one window: an early one may be slow only because it still drifts
-JOINT_FROM = 24  # sweeps a draw; a joint path halved the speed below about this, and tripled it above
+JOINT_FROM = 24  # sweeps; a joint path halved the benchmarks' speed near 10, and tripled it near 100
 JOINT_SAVING = 4  # what the sweeps are then cut by; the path costs as much as those that stay
 MAX_EVALUATIONS = 1024  # in a draw, as in NUTS
 MAX_EVALUATIONS_BESIDE_OTHERS = 32  # more cannot hurry a variable that another step moves once a draw

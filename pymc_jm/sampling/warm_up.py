@@ -19,6 +19,7 @@ WINDOW_ENDS = 7 / 8 / 2.0 ** np.arange(5, -1, -1)
 CARRY_WINDOWS = 2, 4  # a refit costs about a window, and needs one after it to settle
 MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay near 0.01, and the others over 0.1
 POINTS_PER_EFFECT = 32  # half as many cost a quarter of the speed on curved and on bimodal subjects
+MAX_POINT_VALUES = 10_000_000  # the fit holds about a dozen arrays of this size, in 1 GB
 MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved, if half do in each
 MAX_PERIOD = 3  # the subjects' own draws must still mix
 MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
@@ -78,8 +79,11 @@ class WarmUp:
             move.shares = NORMAL_SHARES if self._is_normal else ROBUST_SHARES
             if self._is_normal:
                 return at_modes
+        count = POINTS_PER_EFFECT * (len(state.u) + 1)
+        if count * state.u.size > MAX_POINT_VALUES:
+            return carry_at_modes(target, x, state)
         state, _ = move(target.evaluate(x, state.u), MAX_ROUNDS, rng, tune=True)
-        points = np.empty((POINTS_PER_EFFECT * (len(state.u) + 1), *target.shape))
+        points = np.empty((count, *target.shape))
         for point in points:
             state, _ = move(state, MAX_ROUNDS // 2, rng, tune=True)
             point[:] = target.standardised(state)

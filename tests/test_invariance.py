@@ -170,7 +170,7 @@ def drop_term(term, monkeypatch):
     monkeypatch.setattr(subject_move, "_decide", faulty)
 
 
-SLOW = COMPILED - {"joint"}
+SLOW = COMPILED - {"joint"} | {"v-carried-natural", "chol-walk-log", "chol-walk-natural"}
 
 
 @pytest.mark.parametrize(

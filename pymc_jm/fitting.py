@@ -89,17 +89,13 @@ class Fitter:
         )
 
     def fit(self, draws: int, resume: xr.DataTree | None, options: dict[str, Any]) -> xr.DataTree:
-        return (
-            self.sample(draws, None, options) if resume is None else self._extend(draws, resume, options)
-        )
+        return self._sample(draws, options) if resume is None else self._extend(draws, resume, options)
 
-    def sample(self, draws: int, after: xr.DataTree | None, options: dict[str, Any]) -> xr.DataTree:
-        """New draws only: from scratch, or from where the chains of `after` ended."""
+    def _sample(self, draws: int, options: dict[str, Any]) -> xr.DataTree:
+        """New chains."""
         options = self.settled(options)
-        if after is not None:
-            refuse_to_resume(after, options)
         with HeldInterrupts() as held:
-            recording = self._record(draws, [] if after is None else each_chain(after), options, held)
+            recording = self._record(draws, [], options, held)
             idata = recording.result()
         self._warn_if_interrupted(idata, recording, held)
         return idata

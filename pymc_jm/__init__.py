@@ -1,7 +1,6 @@
 """Joint models of repeated measurements and event times, for PyMC."""
 
 from pymc_jm import datasets, kernels, proposals
-from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import (
     ConvergenceWarning,
     DataError,
@@ -10,10 +9,11 @@ from pymc_jm.errors import (
     ModelError,
     ResultError,
 )
+from pymc_jm.formulas.families import Family
+from pymc_jm.formulas.options import Event, Marker
 from pymc_jm.joint_model import JointModel
+from pymc_jm.ml.integration.quadrature import Quadrature
 from pymc_jm.ml.likelihood import MarginalLikelihood, compute_log_likelihood, fit_ml
-from pymc_jm.model.families import Family
-from pymc_jm.model.options import Event, Marker
 from pymc_jm.reports.report import report
 from pymc_jm.sampling.methods import (
     AssociationMetropolis,

@@ -13,31 +13,31 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_jm.converging import DRAWS, accurate, checked
-from pymc_jm.cross_validation import cross_validate
-from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.errors import ModelError, ResultError
-from pymc_jm.extension import Compiled, copy_additions, refuse_extended, subject_variables
-from pymc_jm.fitting import CHAINS, Fitter
+from pymc_jm.fitting.checkpoints import Checkpoint
+from pymc_jm.fitting.converging import DRAWS, accurate, checked
+from pymc_jm.fitting.fitter import CHAINS, Fitter
+from pymc_jm.formulas.options import Event, Marker, check_choice
+from pymc_jm.ml.integration.quadrature import Quadrature
 from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
-from pymc_jm.model import description
-from pymc_jm.model.description import KEY, check_result
+from pymc_jm.model.extension import Compiled, copy_additions, refuse_extended, subject_variables
 from pymc_jm.model.graph import build_model, likelihood_of, marker_factors
-from pymc_jm.model.options import Event, Marker, check_choice
+from pymc_jm.model.hazard_rule import HazardRule
 from pymc_jm.model.priors import Priors
-from pymc_jm.model.rule import HazardRule
 from pymc_jm.model.slips import warn_of_slips
 from pymc_jm.model.specification import Specification
+from pymc_jm.model.stored import description
+from pymc_jm.model.stored.description import KEY, check_result
 from pymc_jm.model.words import in_words
-from pymc_jm.prediction.assessment import Assessment
-from pymc_jm.prediction.parameters import checked_values, posterior_draw
 from pymc_jm.prediction.predictor import as_values, thinned
 from pymc_jm.prediction.refinement import CHECKED_DRAWS, needed_refinement
-from pymc_jm.prediction.simulation import Simulation, simulate
 from pymc_jm.predictions import Predictions
 from pymc_jm.reports.summary import summarise
-from pymc_jm.traces import Checkpoint
+from pymc_jm.simulation.new_tables import Simulation, simulate
+from pymc_jm.simulation.parameter_values import checked_values, posterior_draw
+from pymc_jm.validation.assessment import Assessment
+from pymc_jm.validation.cross_validation import cross_validate
 
 
 class JointModel(Predictions):

@@ -12,18 +12,18 @@ import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pytensor.tensor import TensorVariable
 
+from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.tables import Table
+from pymc_jm.data.ties import Grouping, find_grouping
 from pymc_jm.density.graphs import join
 from pymc_jm.errors import DataError
-from pymc_jm.model.baselines import BASELINES, Weibull
-from pymc_jm.model.columns import ONE, compress
-from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.kernels import NO_EFFECT, Gaussian, Hazard, Linear
-from pymc_jm.model.options import check_choice, check_nodes
-from pymc_jm.model.panels import Panels
+from pymc_jm.formulas.options import check_choice, check_nodes
+from pymc_jm.model.hazard.baselines import BASELINES, Weibull
+from pymc_jm.model.hazard.panels import Panels
+from pymc_jm.model.hazard.windows import Windows, WindowTerms
 from pymc_jm.model.priors import data
-from pymc_jm.model.tables import Table
-from pymc_jm.model.ties import Grouping, find_grouping
-from pymc_jm.model.windows import Windows, WindowTerms
+from pymc_jm.ops.columns import ONE, compress
+from pymc_jm.ops.likelihood_kernels import NO_EFFECT, Gaussian, Hazard, Linear
 
 __all__ = ["GaussianMarker", "RelativeRisk"]
 

@@ -11,21 +11,21 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_jm.data.course import entry_times
 from pymc_jm.errors import DataError
-from pymc_jm.extension import Compiled, refuse_extended
-from pymc_jm.model.course import entry_times
-from pymc_jm.model.options import check_choice
+from pymc_jm.formulas.options import check_choice
+from pymc_jm.model.extension import Compiled, refuse_extended
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction import dynamic, fitted
-from pymc_jm.prediction.accuracy import Outcomes
-from pymc_jm.prediction.assessment import HORIZONS, Assessment
-from pymc_jm.prediction.effects import HistoryLikelihood
 from pymc_jm.prediction.histories import Histories, NewTables, landmarks
-from pymc_jm.prediction.overlap import was_fitted
+from pymc_jm.prediction.new_effects import HistoryLikelihood
 from pymc_jm.prediction.predictor import Predictor, as_values, thinned
-from pymc_jm.prediction.residuals import event_residuals
 from pymc_jm.prediction.standardised import standardised_curves
 from pymc_jm.reports import plots
+from pymc_jm.validation.accuracy import Outcomes
+from pymc_jm.validation.assessment import HORIZONS, Assessment
+from pymc_jm.validation.overlap import was_fitted
+from pymc_jm.validation.residuals import event_residuals
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection

@@ -19,7 +19,7 @@ import pymc as pm
 import xarray as xr
 
 import pymc_jm as jm
-from pymc_jm.model.description import KEY
+from pymc_jm.model.stored.description import KEY
 
 EXAMPLES = Path(__file__).resolve().parents[1]
 PLAIN_MODELS = EXAMPLES.parents[1] / "shared" / "workloads" / "plain_models.py"

@@ -12,8 +12,8 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.factors import transform_inputs
 from pymc_jm.density.graphs import plain
-from pymc_jm.density.whitened import Whitening
 from pymc_jm.errors import ModelError
+from pymc_jm.ops.whitened import Whitening
 
 SCALES = ("natural", "log", "unconstrained")
 

@@ -14,7 +14,6 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.density.carry_kernels import carry, uncarry
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on, direct
@@ -22,6 +21,7 @@ from pymc_jm.density.scales import is_cholesky
 from pymc_jm.density.subjects import Probe, find_owners, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
+from pymc_jm.ops.carry_kernels import carry, uncarry
 
 MAX_PARAMETERS = 2000
 MAX_EFFECTS = 50

@@ -10,7 +10,6 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.density.carry_kernels import Carry
 from pymc_jm.density.effects import RandomEffects
 from pymc_jm.density.factors import (
     Factor,
@@ -23,6 +22,7 @@ from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plai
 from pymc_jm.density.loadings import find_scale
 from pymc_jm.density.scales import coordinates
 from pymc_jm.errors import ModelError
+from pymc_jm.ops.carry_kernels import Carry
 
 MAX_LINEARISED = 200  # a larger variable of another step is left out of the approximation
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_jm.density.differences import inverse_curvature_root
 from pymc_jm.density.newton import newton_step, shortened
-from pymc_jm.density.quadrature import Rule, axes
+from pymc_jm.ml.integration.quadrature import Rule, axes
 from pymc_jm.ml.problem import Problem, polish
 
 STEERING_NODES = 50

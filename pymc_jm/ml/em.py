@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pymc_jm.density.differences import inverse_curvature_root
-from pymc_jm.density.integral import Integral, confirm_independence, weighted_states
 from pymc_jm.density.newton import newton_step
-from pymc_jm.density.quadrature import MAX_NODES, MAX_VALUES, Rule, monte_carlo
 from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
+from pymc_jm.ml.integration.integral import Integral, confirm_independence, weighted_states
+from pymc_jm.ml.integration.quadrature import MAX_NODES, MAX_VALUES, Rule, monte_carlo
 from pymc_jm.ml.problem import Function, Problem, polish
 
 

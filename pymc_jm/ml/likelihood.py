@@ -16,14 +16,14 @@ from threadpoolctl import threadpool_limits
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.factors import factors_of
 from pymc_jm.density.graphs import depends_on
-from pymc_jm.density.integral import Integral
-from pymc_jm.density.quadrature import Quadrature
 from pymc_jm.density.target import Target
 from pymc_jm.density.target_graph import Selection
 from pymc_jm.errors import ConvergenceWarning, ModelError
-from pymc_jm.ml import em, fitting
+from pymc_jm.ml import em, maximisation
 from pymc_jm.ml.attribution import attribute
-from pymc_jm.ml.factors import likelihood_factors, named, parameters_of
+from pymc_jm.ml.classification import likelihood_factors, named, parameters_of
+from pymc_jm.ml.integration.integral import Integral
+from pymc_jm.ml.integration.quadrature import Quadrature
 from pymc_jm.ml.parameters import Free, Objective, Parameters
 from pymc_jm.ml.pointwise import pointwise
 from pymc_jm.ml.problem import Problem
@@ -157,7 +157,7 @@ class MarginalLikelihood:
         with self._computing():
             problem = self._problem(start or {}, fixed or {})
             problem.smoothing = self._smoothing(problem, fixed or {})
-            result = fitting.fit(
+            result = maximisation.fit(
                 problem,
                 self._parameters,
                 quadrature,
@@ -177,7 +177,8 @@ class MarginalLikelihood:
             self._integral.confirm_independence(x)
             if not quadrature.nodes:
                 self._integral.adapt(x, ladder[0])
-                rung = self._integral.refine(x, ladder, quadrature.tolerance or fitting.TOLERANCE)[0]
+                tolerance = quadrature.tolerance or maximisation.TOLERANCE
+                rung = self._integral.refine(x, ladder, tolerance)[0]
             expectation = em.e_step(self._integral, x, ladder[rung])
         return replace(expectation, values=self._parameters.overridden(values)[0])
 

@@ -13,7 +13,7 @@ from pymc_jm.density.graphs import Point, plain
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.labels import element_labels
-from pymc_jm.ml.factors import parameters_of
+from pymc_jm.ml.classification import parameters_of
 
 type Values = dict[str, np.ndarray]
 

@@ -10,9 +10,9 @@ import xarray as xr
 from rich.progress import track
 
 from pymc_jm.density.carry import with_noise_shares
-from pymc_jm.density.integral import Integral, discrepancy
-from pymc_jm.density.quadrature import Quadrature, Rule
 from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError
+from pymc_jm.ml.integration.integral import Integral, discrepancy
+from pymc_jm.ml.integration.quadrature import Quadrature, Rule
 from pymc_jm.ml.parameters import Parameters
 
 TOLERANCE = 0.02

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize
 
-from pymc_jm.density.integral import Integral
-from pymc_jm.density.quadrature import Rule
 from pymc_jm.density.target import State, Target
+from pymc_jm.ml.integration.integral import Integral
+from pymc_jm.ml.integration.quadrature import Rule
 from pymc_jm.ml.parameters import Free, Objective
 from pymc_jm.ml.smoothing import Smoothing
 

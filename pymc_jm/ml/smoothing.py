@@ -14,7 +14,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.target import State
 from pymc_jm.errors import ModelError
-from pymc_jm.ml.factors import parameters_of
+from pymc_jm.ml.classification import parameters_of
 from pymc_jm.ml.information import curvature
 from pymc_jm.ml.parameters import Objective, Values
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from pymc_jm.data.cohort import Cohort
+from pymc_jm.data.design import Design
+from pymc_jm.data.tables import Table, as_labels
 from pymc_jm.errors import DataError, FormulaError
-from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.columns import Column
-from pymc_jm.model.design import Design
-from pymc_jm.model.kernels import BY_CLUSTER
-from pymc_jm.model.syntax import RandomTerm
-from pymc_jm.model.tables import Table, as_labels
+from pymc_jm.formulas.syntax import RandomTerm
+from pymc_jm.ops.columns import Column
+from pymc_jm.ops.likelihood_kernels import BY_CLUSTER
 
 MAX_CLUSTERS = 500
 

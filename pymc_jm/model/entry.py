@@ -7,9 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.density.quadrature import grid, sobol
 from pymc_jm.memory import refuse_beyond_memory
-from pymc_jm.model.rule import HazardRule
+from pymc_jm.ml.integration.quadrature import grid, sobol
+from pymc_jm.model.hazard_rule import HazardRule
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.terms import Arrays, event_sums
 

@@ -9,16 +9,16 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.density.backends import refuse_single_precision
-from pymc_jm.model.correlations import CholeskyFactor, TriangularFactor
 from pymc_jm.model.entry import entry_terms
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.jacobian import is_transformed, log_jacobians
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.hazard_rule import HazardRule
+from pymc_jm.model.longitudinal.jacobian import is_transformed, log_jacobians
+from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.priors import Priors, data, shared
-from pymc_jm.model.rule import HazardRule
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_terms
+from pymc_jm.ops.backends import refuse_single_precision
+from pymc_jm.ops.correlations import CholeskyFactor, TriangularFactor
 
 ENTRY = "survival_to_entry"
 

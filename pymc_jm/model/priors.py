@@ -18,17 +18,17 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import HalfNormalRV, NormalRV
 from scipy.linalg import block_diag, eigh
 
-from pymc_jm.density.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.baselines import Spline
+from pymc_jm.formulas.families import RESIDUAL_SD
+from pymc_jm.formulas.options import check_choice, check_kind
 from pymc_jm.model.clusters import ClusterEffects
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.families import RESIDUAL_SD
-from pymc_jm.model.markers import MarkerModel
-from pymc_jm.model.options import check_choice, check_kind
-from pymc_jm.model.predictors import LinearPredictor, coefficient_spreads
+from pymc_jm.model.hazard.baselines import Spline
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.longitudinal.markers import MarkerModel
+from pymc_jm.model.longitudinal.predictors import LinearPredictor, coefficient_spreads
+from pymc_jm.model.longitudinal.variation import whitening
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.variation import whitening
+from pymc_jm.ops.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 
 type Dims = tuple[str, ...]
 

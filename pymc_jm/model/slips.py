@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from pymc_jm.data.tables import Table
 from pymc_jm.errors import DataWarning, warn
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.expressions import compared_labels
-from pymc_jm.model.functions import as_text
-from pymc_jm.model.grammar import parse
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.formulas.expressions import compared_labels
+from pymc_jm.formulas.functions import as_text
+from pymc_jm.formulas.grammar import parse
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.tables import Table
 
 type Array = np.ndarray
 

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from pymc_jm.data.course import Course, entry_times
+from pymc_jm.data.follow_up import ROUNDING
+from pymc_jm.data.reading import read_cohort
+from pymc_jm.data.tables import joined_by_marker
+from pymc_jm.data.ties import Grouping, find_grouping
 from pymc_jm.density.target import MAX_EFFECTS
 from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.formulas.expressions import columns_of
+from pymc_jm.formulas.functions import AS_FACTOR
+from pymc_jm.formulas.grammar import is_call, walk
+from pymc_jm.formulas.options import Event, Marker, check_choice, check_kind
+from pymc_jm.formulas.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
 from pymc_jm.model.clusters import Clusters
-from pymc_jm.model.course import Course, entry_times
-from pymc_jm.model.events import EventModel, Links
-from pymc_jm.model.expressions import columns_of
-from pymc_jm.model.follow_up import ROUNDING
-from pymc_jm.model.functions import AS_FACTOR
-from pymc_jm.model.grammar import is_call, walk
-from pymc_jm.model.markers import MarkerModel, choose_family
-from pymc_jm.model.options import Event, Marker, check_choice, check_kind
-from pymc_jm.model.reading import read_cohort
-from pymc_jm.model.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
-from pymc_jm.model.tables import joined_by_marker
-from pymc_jm.model.ties import Grouping, find_grouping
+from pymc_jm.model.hazard.events import EventModel, Links
+from pymc_jm.model.longitudinal.markers import MarkerModel, choose_family
 
 
 def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:

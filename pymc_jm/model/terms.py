@@ -12,18 +12,18 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorVariable
 
+from pymc_jm.data.cohort import Cohort
+from pymc_jm.data.course import ByEvent
+from pymc_jm.data.tables import Table
 from pymc_jm.density.graphs import join
-from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.columns import LinearArrays, compress
-from pymc_jm.model.course import ByEvent
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.kernels import Gaussian, Hazard, Linear
-from pymc_jm.model.markers import MarkerModel
-from pymc_jm.model.panels import HazardArrays
-from pymc_jm.model.predictors import LinearPredictor
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.hazard.panels import HazardArrays
+from pymc_jm.model.hazard.windows import FIELDS, Windows, WindowTerms
+from pymc_jm.model.longitudinal.markers import MarkerModel
+from pymc_jm.model.longitudinal.predictors import LinearPredictor
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.tables import Table
-from pymc_jm.model.windows import FIELDS, Windows, WindowTerms
+from pymc_jm.ops.columns import LinearArrays, compress
+from pymc_jm.ops.likelihood_kernels import Gaussian, Hazard, Linear
 
 type Named = Mapping[str, Any]
 type Arrays = dict[str, np.ndarray]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.functions import as_text
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.formulas.functions import as_text
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.course import Course
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells
-from pymc_jm.model.markers import MarkerModel, without_limits
-from pymc_jm.model.tables import Table
+from pymc_jm.data.cohort import Cohort
+from pymc_jm.data.course import Course
+from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.tables import Table
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.longitudinal.markers import MarkerModel, without_limits
 from pymc_jm.model.terms import event_sums, row_arguments, row_data
 from pymc_jm.prediction.transitions import occupy
 

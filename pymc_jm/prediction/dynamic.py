@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from pymc_jm.errors import DataError
-from pymc_jm.model.associations import association_design
+from pymc_jm.formulas.syntax import Association
+from pymc_jm.model.hazard.associations import association_design
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.syntax import Association
 from pymc_jm.model.terms import predicted
 from pymc_jm.prediction.curves import Exposure, Observations, Outlook, Values, first_passage, outlook
 from pymc_jm.prediction.histories import Histories

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import stats
 from scipy.optimize.elementwise import find_root
 
+from pymc_jm.data.cohort import Cohort, rows_of
+from pymc_jm.data.follow_up import Spells, joined
 from pymc_jm.errors import FormulaError
-from pymc_jm.model.cohort import Cohort, rows_of
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.follow_up import Spells, joined
+from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Exposure, Values
 from pymc_jm.prediction.histories import Histories

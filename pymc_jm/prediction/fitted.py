@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_jm.model.markers import MarkerModel
+from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Exposure, Observations, first_passage
 from pymc_jm.prediction.dynamic import forecast, time_grid, trajectories

@@ -7,29 +7,29 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pymc_jm.errors import DataError
-from pymc_jm.model.cohort import Cohort, Scenario, keys, rows_of
-from pymc_jm.model.course import Course, entry_times, last_times
-from pymc_jm.model.events import EventModel
-from pymc_jm.model.expressions import column_names, evaluate
-from pymc_jm.model.follow_up import (
+from pymc_jm.data.cohort import Cohort, Scenario, keys, rows_of
+from pymc_jm.data.course import Course, entry_times, last_times
+from pymc_jm.data.follow_up import (
     ROUNDING,
     Spells,
     joined,
     read_spells,
     read_status,
 )
-from pymc_jm.model.options import check_choice
-from pymc_jm.model.reading import (
+from pymc_jm.data.reading import (
     check_columns,
     linked_tables,
     subjects_of_long_table,
     timed_visits,
     with_transitions_columns,
 )
+from pymc_jm.data.tables import MARKER, Table, joined_by_marker, refuse_lookalikes
+from pymc_jm.errors import DataError
+from pymc_jm.formulas.expressions import column_names, evaluate
+from pymc_jm.formulas.options import check_choice
+from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.slips import warn_if_far_outside
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.tables import MARKER, Table, joined_by_marker, refuse_lookalikes
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pymc_jm.errors import DataError, ResultError
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Values
-from pymc_jm.prediction.effects import HistoryLikelihood
 from pymc_jm.prediction.histories import Histories
+from pymc_jm.prediction.new_effects import HistoryLikelihood
 
 type Quantities = Callable[[Values, np.ndarray], Mapping[str, np.ndarray]]
 type Prepare = Callable[[Histories, np.ndarray], Quantities]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_jm.model.cohort import Cohort
-from pymc_jm.model.course import Course
+from pymc_jm.data.cohort import Cohort
+from pymc_jm.data.course import Course
 from pymc_jm.prediction.curves import Outlook
 from pymc_jm.prediction.dynamic import forecast, time_grid
 from pymc_jm.prediction.event_times import draw_prior_effects

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.kernel import JIT
+from pymc_jm.ops.kernel import JIT
 
 type Array = np.ndarray
 

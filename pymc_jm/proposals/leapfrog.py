@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.kernel import INNER, JIT
+from pymc_jm.ops.kernel import INNER, JIT
 
 type Array = np.ndarray
 

@@ -13,11 +13,11 @@ from rich.markup import escape
 from rich.progress import TextColumn
 from rich.table import Column
 
-from pymc_jm.density.backends import refuse_other_backends
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.graphs import Point, interruptible
 from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
+from pymc_jm.ops.backends import refuse_other_backends
 from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.sampling.chain import Chain
 from pymc_jm.sampling.rule import Outcome, Ratio

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.kernel import JIT
+from pymc_jm.ops.kernel import JIT
 
 
 @njit(**JIT)

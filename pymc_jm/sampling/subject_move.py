@@ -5,9 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.kernel import JIT
 from pymc_jm.density.target import State
-from pymc_jm.proposals.subjects import add_langevin_terms, propose
+from pymc_jm.ops.kernel import JIT
+from pymc_jm.proposals.subject_proposals import add_langevin_terms, propose
 from pymc_jm.proposals.tuning import StepSize
 from pymc_jm.sampling.rule import Outcome, Ratio, acceptance
 

@@ -1,0 +1,1 @@
+"""From tables to subjects, visits and spells at risk, with every check."""

@@ -1,0 +1,1 @@
+"""`pm.sample` with defaults, resuming and checkpoints."""

@@ -1,0 +1,1 @@
+"""What users write: formulas, families and options."""

@@ -1,0 +1,1 @@
+"""Integrals over each subject's random effects."""

@@ -1,0 +1,208 @@
+"""A longitudinal submodel: its measurements, their linear predictors, and their distribution."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import compile as compile_graph
+from pymc.pytensorf import reseed_rngs
+
+from pymc_jm.data.cohort import Cohort
+from pymc_jm.data.tables import MARKER, Table
+from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.formulas.expressions import column_names, evaluate
+from pymc_jm.formulas.families import RESIDUAL_SD, Family, families
+from pymc_jm.formulas.options import check_choice
+from pymc_jm.formulas.syntax import MarkerFormula
+from pymc_jm.model.clusters import Clusters
+from pymc_jm.model.longitudinal.predictors import LinearPredictor
+
+MAX_LEVELS = 50
+LIMITS = "lower", "upper"
+
+
+class Measurements(NamedTuple):
+    rows: Table
+    time: np.ndarray
+    y: np.ndarray
+
+
+def choose_family(name: str, given: str | Family, formula: MarkerFormula) -> Family:
+    """The family, if it goes with the marker's other options."""
+    if formula.failures and given == "gaussian":  # the default gives way to `cbind`
+        given = "binomial"
+    if not isinstance(given, Family):
+        check_choice("family", given, families())
+        given = families()[given]
+    if ("trials" in formula.by_row) != (given.name in ("binomial", "beta_binomial")):
+        raise FormulaError(f"For {name!r}: the binomial families need `trials`, and no other takes it.")
+    if formula.by_row.keys() & LIMITS and given.name != "gaussian":
+        raise FormulaError(f"For {name!r}: only the Gaussian family takes detection limits.")
+    if formula.sigma and given.parameters.get("sigma") is not RESIDUAL_SD:
+        raise FormulaError(f"For {name!r}: family {given.name!r} has no residual SD to give a formula.")
+    return given
+
+
+class MarkerModel:
+    def __init__(
+        self,
+        name: str,
+        formula: MarkerFormula,
+        family: Family,
+        cohort: Cohort,
+        clusters: Clusters,
+        position: int,
+        first_effect: int,
+        choices: Mapping[str, Mapping[str, Any]],
+    ) -> None:
+        self.name, self.formula, self.family, self._position = name, formula, family, position
+        self.response_columns = column_names(formula.response)
+        self.response_state: dict[str, Any] = {}
+        self._by_row_state: dict[str, Any] = {}
+        self._sampler: Any = None
+        rows = self._measured_rows(cohort)
+        if not len(rows.subject):
+            raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
+        self.response_levels = self._levels(evaluate(formula.response, rows.frame, self.response_state))
+        self.rows, self.time, self.y = self.measurements(cohort)
+        by_row = self.by_row(rows)
+        shares = self.y / np.maximum(by_row.get("trials", 1), 1)
+        level, spread = family.rough(shares) if np.ptp(shares) else (0.0, 0.0)
+        if not (np.isfinite(level) and spread > 0):
+            raise DataError(f"`{formula.response}` is always the same, or zero. Remove marker {name!r}.")
+        standardised = (shares - shares.mean()) / shares.std()
+        working = family.working(shares) if family.working else level + spread * standardised
+        offset = by_row.get("offset", 0.0)
+
+        predictor = partial(LinearPredictor, rows=rows, cohort=cohort, clusters=clusters)
+        self.mean = predictor(
+            name,
+            formula.mean,
+            first_effect=first_effect,
+            level=level - np.mean(offset),
+            spread=spread,
+            working=working - offset,
+            chosen=choices.get(name, {}),
+        )
+        self.log_sigma = None
+        if formula.sigma:
+            rough, chosen = self.mean.variation, choices.get(f"{name}_log_sigma", {})
+            self.log_sigma = predictor(
+                f"{name}_log_sigma",
+                formula.sigma,
+                first_effect=first_effect + len(self.mean.effects),
+                level=chosen.get("level", np.log(rough.sigma)),
+                spread=0.5,
+                working=np.log(np.abs(rough.residuals) + rough.sigma / 100),
+                chosen=chosen,
+            )
+        self.predictors = [self.mean, *filter(None, [self.log_sigma])]
+        self.parameters = [p for p in family.parameters if p != "sigma" or not formula.sigma]
+        # Then each subject's rows reduce to a few, whatever the number of visits.
+        self.is_plain_gaussian = family is families()["gaussian"] and not (formula.sigma or by_row)
+
+    def _levels(self, examples: pd.Series) -> list[Any]:
+        """The labels that the response's codes 0, 1, ... stand for, if it is a factor."""
+        is_factor, response = examples.dtype == "category", self.formula.response
+        if self.family.name == "ordinal":
+            if is_factor and not examples.cat.ordered:
+                raise DataError(
+                    f"The order of the labels of `{response}` is unknown. Use numbers, or "
+                    "`pd.Categorical(..., categories=[...], ordered=True)`."
+                )
+            if not 3 <= examples.nunique() <= MAX_LEVELS:
+                raise DataError(f"`{response}` has {examples.nunique()} levels; 3 to {MAX_LEVELS} work.")
+        elif not (self.family.name == "bernoulli" and is_factor and examples.nunique() == 2):
+            return []
+        return examples.astype("category").cat.remove_unused_categories().cat.categories.tolist()
+
+    def is_own(self, visits: Table) -> np.ndarray:
+        """All rows, unless each marker came with a table of its own."""
+        if MARKER not in visits.frame:
+            return np.ones(len(visits.subject), dtype=bool)
+        return (visits.frame[MARKER] == self._position).to_numpy()
+
+    def is_measured(self, visits: Table) -> np.ndarray:
+        needed = [column for column in self.response_columns if column not in visits.optional]
+        return self.is_own(visits) & visits.frame[needed].notna().all(axis=1).to_numpy()
+
+    def _measured_rows(self, cohort: Cohort) -> Table:
+        rows = cohort.with_subject_columns(cohort.visits[self.is_measured(cohort.visits)])
+        rows.require(self.formula.predictors)
+        return rows
+
+    def by_row(self, rows: Table) -> dict[str, np.ndarray]:
+        """Any offset, trials and detection limits."""
+        found = {
+            option: rows.numbers(evaluate(expression, rows.frame, self._by_row_state), expression)
+            for option, expression in self.formula.by_row.items()
+        }
+        if "trials" in found:
+            is_wrong = (found["trials"] < 0) | (found["trials"] % 1 != 0)
+            rows.refuse(is_wrong, f"The `trials` of {self.name!r} are not a count", "Correct them.")
+            found["trials"] = found["trials"].astype(np.int64)
+        if found.keys() >= set(LIMITS):
+            rows.refuse(
+                found["lower"] >= found["upper"], "`lower` is not below `upper`", "Correct them."
+            )
+        return found
+
+    def measurements(self, cohort: Cohort) -> Measurements:
+        """Those of any cohort, coded as the fitted one's."""
+        rows, response = self._measured_rows(cohort), self.formula.response
+        time = rows.frame[cohort.time].to_numpy()
+        if not len(time):
+            return Measurements(rows, time, np.zeros(0))
+        values = evaluate(response, rows.frame, self.response_state)
+        if self.response_levels:
+            values = pd.Index(self.response_levels).get_indexer(values)
+        y, by_row = rows.numbers(values, response), self.by_row(rows)
+        support = self.response_levels or self.family.support
+        rows.refuse(
+            ~self.family.allows(y),
+            f"`{response}` is not {support}, as family {self.family.name!r} needs,",
+            "Recode it, or choose another family.",
+        )
+        rows.refuse(y > by_row.get("trials", np.inf), f"`{response}` exceeds `trials`", "Correct them.")
+        for side, sign in zip(LIMITS, (-1, 1), strict=True):
+            if (limit := by_row.get(side)) is not None:  # a value within rounding of its limit is at it
+                y = np.where(sign * (y - limit) > -1e-9 * np.abs(limit) - 1e-12, limit, y)
+        return Measurements(rows, time, y)
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        arguments = dict.fromkeys([*self.family.parameters, *self.formula.by_row.keys() & {"trials"}], 1)
+        if self.family.name == "ordinal":  # whose `gaps` are a vector
+            return True
+        return not self.family.distribution(pt.dscalar(), **arguments).dtype.startswith("float")
+
+    def distribution(self, m: Any, arguments: Mapping[str, Any]) -> Any:
+        latent = self.family.distribution(m, **without_limits(arguments))
+        if not arguments.keys() & LIMITS:
+            return latent
+        return pm.Censored.dist(latent, *map(arguments.get, LIMITS))
+
+    def draw(self, m: np.ndarray, arguments: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
+        if self._sampler is None:
+            inputs = {
+                name: pt.tensor(dtype=np.asarray(x).dtype, shape=(None,) * np.ndim(x))
+                for name, x in arguments.items()
+            }
+            mean = pt.dvector()
+            self._sampler = compile_graph(
+                [mean, *inputs.values()],
+                self.distribution(mean, inputs),
+                mode="FAST_COMPILE",
+                return_updates=True,
+            )
+        function, generators = self._sampler
+        reseed_rngs(list(generators), int(rng.integers(2**63)))
+        return function(m, *arguments.values())
+
+
+def without_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in LIMITS}

@@ -1,0 +1,1 @@
+"""The description of a model that its results hold."""

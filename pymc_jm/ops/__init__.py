@@ -1,0 +1,1 @@
+"""Compiled PyTensor Ops with gradients."""

@@ -1,0 +1,299 @@
+"""New visit and subject tables, drawn from a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_jm.data.cohort import Cohort, keys, ranges
+from pymc_jm.data.course import last_times
+from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.tables import MARKER, Table
+from pymc_jm.errors import FormulaError
+from pymc_jm.formulas.expressions import evaluate
+from pymc_jm.model.hazard.events import EventModel
+from pymc_jm.model.longitudinal.markers import MarkerModel
+from pymc_jm.model.specification import Specification
+from pymc_jm.prediction.curves import Observations
+from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_course
+from pymc_jm.prediction.histories import Histories
+from pymc_jm.simulation.inversion import as_columns, labels_for
+from pymc_jm.simulation.parameter_values import Values
+
+MAX_ROWS = 100_000_000
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Unpacks as `visits, subjects`, with the columns that the model's formulas read."""
+
+    visits: Any  # a table, or a dict of them by marker if the model's was
+    subjects: pd.DataFrame
+    intervals: dict[str, pd.DataFrame]  # for each event that has a table of its own
+    random_effects: pd.DataFrame
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        return iter((self.visits, self.subjects))
+
+
+def simulate(
+    spec: Specification,
+    values: Values,
+    rng: np.random.Generator,
+    *,
+    n_subjects: int | None,
+    visit_times: Sequence[float] | None,
+    follow_up: float | None,
+) -> Simulation:
+    _check_design(spec, n_subjects, visit_times, follow_up)
+    fitted = len(spec.ids)
+    chosen = np.arange(fitted) if n_subjects is None else rng.integers(fitted, size=n_subjects)
+    ids = spec.ids if n_subjects is None else pd.RangeIndex(1, n_subjects + 1)
+    everyone = Histories.fitted(spec)
+    entry, had_event = everyone.entry, spec.cause >= 0
+    if follow_up is None:
+        censoring = draw_censoring(spec.cohort.end, had_event, entry, rng, chosen)
+    else:
+        censoring = entry[chosen] + follow_up
+
+    resampled = everyone.take(chosen, ids)
+    b = NewEffects(spec, resampled).at_entry(values, rng)
+    spells, end = _draw_spells(spec, resampled, censoring, values, b, rng)
+    cohort = replace(resampled.cohort, end=censoring)
+    is_inspected = spec.course.is_interval_censored
+    schedule = _schedule(
+        spec, cohort, chosen, entry[chosen], censoring if is_inspected else end, visit_times
+    )
+    if is_inspected:
+        spells, end = _as_inspected(spec, spells, end, schedule, cohort)
+    subjects, intervals = _outcome_tables(spec, cohort, spells)
+    visits = _visit_table(spec, replace(cohort, end=end), schedule, values, b, rng)
+    effects = pd.DataFrame(b, index=ids.rename(spec.subject), columns=spec.effect_labels)
+    return Simulation(visits, subjects, intervals, effects)
+
+
+def _draw_spells(
+    spec: Specification,
+    fitted: Histories,
+    end: np.ndarray,
+    values: Values,
+    b: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[dict[str, Spells], np.ndarray]:
+    """Each event's spells, and the ends of follow-up, for subjects who are censored at `end`."""
+    course, at_risk = spec.course, {}
+    spells: dict[str, Spells] = {}
+    for name, own in fitted.spells.items():
+        if course.is_multistate:
+            at_risk[name] = fitted.stays(name, np.arange(len(end)), fitted.entry, end)
+        elif name in course.recurrent:  # the fitted gaps followed the fitted events, so they close
+            at_risk[name] = own.between(own.start, np.where(own.is_last, np.inf, np.roll(own.start, -1)))
+        else:
+            goes_on = own.stop == fitted.cohort.end[own.subject]
+            at_risk[name] = own.between(own.start, np.where(goes_on, np.inf, own.stop))
+    # Given the effects, recurrences change no other hazard, so each is drawn after the rest.
+    for names in course.rivals:
+        batch = replace(fitted, cohort=replace(fitted.cohort, end=end))
+        spells |= draw_course(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
+        terminal = {name: own[own.happened] for name, own in spells.items() if name in course.terminal}
+        end = np.where(np.isfinite(ended := last_times(terminal, len(end))), ended, end)
+    return {name: spells[name] for name in at_risk}, end
+
+
+def _as_inspected(
+    spec: Specification, drawn: dict[str, Spells], end: np.ndarray, schedule: Table, cohort: Cohort
+) -> tuple[dict[str, Spells], np.ndarray]:
+    """The spells and ends of follow-up, which for every event go on until one is seen."""
+    inspected = [name for name, event in spec.events.items() if event.formula.earliest]
+    seen = {name: _between_visits(drawn[name], schedule, cohort) for name in inspected}
+    later, spells = np.maximum(end, last_times(seen, len(end))), {}
+    for name, own in (drawn | seen).items():
+        goes_on = ~own.happened & (own.stop == end[own.subject])
+        stop = np.where(goes_on, later[own.subject], own.stop)
+        earliest = None if own.earliest is None else np.where(own.happened, own.earliest, stop)
+        spells[name] = replace(own, stop=stop, earliest=earliest)
+    return spells, later
+
+
+def _between_visits(spells: Spells, schedule: Table, cohort: Cohort) -> Spells:
+    """Each event as it is seen at the visits, or at a last one when the subject would be censored."""
+    visits = keys(
+        schedule.subject,
+        np.minimum(schedule.frame[cohort.time].to_numpy(), cohort.end[schedule.subject]),
+    )
+    seen = np.unique(np.r_[visits, keys(spells.subject, spells.start), keys(spells.subject, cohort.end)])
+    after = np.searchsorted(seen, keys(spells.subject, spells.stop))
+    earliest, stop = (np.where(spells.happened, seen.imag[k], spells.stop) for k in (after - 1, after))
+    return replace(spells, earliest=earliest, stop=stop)
+
+
+def _check_design(
+    spec: Specification,
+    n_subjects: int | None,
+    visit_times: Sequence[float] | None,
+    follow_up: float | None,
+) -> None:
+    if n_subjects is not None and not (isinstance(n_subjects, int | np.integer) and n_subjects > 0):
+        raise FormulaError("`n_subjects` must be a positive whole number.")
+    if visit_times is not None and not (np.ndim(visit_times) == 1 and np.isfinite(visit_times).all()):
+        raise FormulaError("`visit_times` must be a list of finite times.")
+    if follow_up is not None and not 0 < follow_up < np.inf:
+        raise FormulaError("`follow_up` must be a positive length of time.")
+    each = len(spec.cohort.visit_times) / len(spec.ids) if visit_times is None else len(visit_times)
+    if (n_subjects or len(spec.ids)) * max(each, 10) > MAX_ROWS:
+        raise FormulaError(f"That would take more than {MAX_ROWS:,} rows. Simulate in batches.")
+
+
+def _outcome_tables(
+    spec: Specification, cohort: Cohort, drawn: dict[str, Spells]
+) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
+    ids = cohort.subjects.ids
+    subjects = pd.concat([pd.DataFrame({spec.subject: ids}), cohort.subjects.frame], axis=1)
+    intervals = {}
+    for name, event in spec.events.items():
+        spells, formula, examples = drawn[name], event.formula, event.spells.rows.frame
+        if spec.course.has_history(name):
+            start = formula.start or "0"
+            held = pd.DataFrame(as_columns(start, spells.start, examples), index=range(len(spells.stop)))
+        else:
+            held = spells.rows.frame[formula.known_at_entry]
+        columns = dict(held.items()) | as_columns(formula.stop, spells.stop, examples, held=held)
+        if formula.earliest and spells.earliest is not None:
+            for column in columns.keys() - set(held):
+                columns[column] = np.where(spells.happened, columns[column], np.nan)
+            columns |= as_columns(formula.earliest, spells.earliest, examples, held=held)
+        else:
+            columns |= _status(spec, event, drawn, pd.DataFrame(columns))
+        if event.options.data is None:
+            table = spells.rows.frame[formula.outcome].assign(**columns).set_axis(spells.subject)
+            subjects[list(table)] = table
+        else:
+            intervals[name] = spells.rows.frame.assign(**columns)
+            intervals[name].insert(0, spec.subject, ids[spells.subject], allow_duplicates=True)
+    return subjects, intervals
+
+
+def _status(
+    spec: Specification, event: EventModel, drawn: dict[str, Spells], times: pd.DataFrame
+) -> dict[str, Any]:
+    """An event's status columns, in the user's codes, which other events of its table may share."""
+    names, own = event.status_columns, drawn[event.name]
+    if not names:
+        return {}
+    sharing = [
+        other
+        for other in spec.events.values()
+        if other.options.data is event.options.data and other.status_columns == names
+    ]
+    outcome = np.full(len(own.stop), -1)
+    for k, spells in enumerate(drawn[other.name] for other in sharing):
+        outcome[
+            np.isin(keys(own.subject, own.stop), keys(spells.subject, spells.stop)[spells.happened])
+        ] = k
+    conditions = dict(enumerate(other.formula.status for other in sharing))
+    return dict(labels_for(conditions, outcome, event.spells.rows.frame[names], times).items())
+
+
+def _schedule(
+    spec: Specification,
+    cohort: Cohort,
+    chosen: np.ndarray,
+    entry: np.ndarray,
+    end: np.ndarray,
+    visit_times: Sequence[float] | None,
+) -> Table:
+    """Visit rows, with a column per marker that says whether it is measured there."""
+    visits, everyone = cohort.visits, np.arange(len(end))
+    if visit_times is None:
+        # Subjects keep their own visits, and come back at the usual interval if they now live longer.
+        gaps = np.diff(spec.cohort.visit_times)[np.diff(spec.cohort.visits.subject) == 0]
+        gap = np.median(gaps[gaps > 0]) if (gaps > 0).any() else np.inf
+        last = spec.cohort.end[chosen]
+        number, subject = ranges(
+            np.zeros_like(everyone), np.round((end - last).clip(0) / gap).astype(int)
+        )
+        time = last[subject] + (number + 0.5) * gap
+        own = {name: marker.is_measured(visits) for name, marker in spec.markers.items()}
+    else:
+        subject = np.repeat(everyone, len(visit_times))
+        time = entry[subject] + np.tile(visit_times, len(end))
+        own = dict.fromkeys(spec.markers, np.zeros(len(visits.subject), dtype=bool))
+    frames = [
+        visits.frame.assign(**{f"{name}/measured": flags for name, flags in own.items()}),
+        pd.DataFrame({cohort.time: time} | {f"{name}/measured": True for name in spec.markers}),
+    ]
+    return Table(
+        "visits", pd.concat(frames, ignore_index=True), np.r_[visits.subject, subject], visits.ids
+    )
+
+
+def _visit_table(
+    spec: Specification,
+    cohort: Cohort,
+    rows: Table,
+    values: Values,
+    b: np.ndarray,
+    rng: np.random.Generator,
+) -> pd.DataFrame | dict[str, pd.DataFrame]:
+    responses = {column for marker in spec.markers.values() for column in marker.response_columns}
+    used = [c for marker in spec.markers.values() for c in marker.formula.predictors]
+    used += [c for event in spec.events.values() for c in event.cohort_columns]
+    # In `cbind(k, failures)`, the two only give the trials, which are kept.
+    counted = [
+        c for m in spec.markers.values() if m.formula.failures for c in m.response_columns if c in used
+    ]
+    responses -= set(counted)
+    if fed_back := responses.intersection(used).intersection(cohort.visits.frame):
+        raise FormulaError(
+            f"{sorted(fed_back)} is both a marker and a covariate, so its simulated values would have "
+            "to feed back into the model. Use value(marker) in the hazard, or copy the column."
+        )
+    varying = [c for c in cohort.visits.frame if c not in (*responses, cohort.time, MARKER)]
+    time = rows.frame[cohort.time].to_numpy()
+    is_first = rows.subject != np.r_[-1, rows.subject[:-1]]
+    for column in varying:
+        stand_in = cohort.history(column).at(rows.subject, time).set_axis(rows.frame.index)
+        rows.frame[column] = rows.frame[column].where(rows.frame[column].notna(), stand_in)
+    flags = rows.frame[[f"{name}/measured" for name in spec.markers]].to_numpy(bool)
+    is_followed = time <= cohort.end[rows.subject]
+    flags = flags & is_followed[:, None]
+    # A first visit after the new end of follow-up moves to that end, unmeasured, to keep its covariates.
+    is_first[len(cohort.visit_times) :] = False
+    kept = np.flatnonzero(flags.any(axis=1) | (bool(varying) & (is_followed | is_first)))
+    kept = kept[np.argsort(keys(rows.subject, time)[kept], kind="stable")]
+    rows, flags = rows[kept], flags[kept]
+    table = rows.frame[[cohort.time, *varying]].copy()
+    table[cohort.time] = np.minimum(time[kept], cohort.end[rows.subject])
+    table.insert(0, spec.subject, rows.ids[rows.subject])
+    tables = {}
+    for marker, measured in zip(spec.markers.values(), flags.T, strict=True):
+        own = cohort.with_subject_columns(rows.with_frame(table)[measured])
+        drawn = _as_recorded(marker, Observations(marker, cohort, own).draw(values, b, rng), own.frame)
+        tables[marker.name] = {
+            column: pd.Series(x).set_axis(table.index[measured]) for column, x in drawn.items()
+        }
+    if MARKER not in cohort.visits.frame:
+        return table.assign(**{column: x for own in tables.values() for column, x in own.items()})
+    # Rows that only record a covariate go with the first marker.
+    flags[:, 0] |= ~flags.any(axis=1)
+    return {
+        name: table.assign(**own)[kept]
+        for (name, own), kept in zip(tables.items(), flags.T, strict=True)
+    }
+
+
+def _as_recorded(marker: MarkerModel, y: np.ndarray, rows: pd.DataFrame) -> dict:
+    response, examples, levels = marker.formula.response, marker.rows.frame, marker.response_levels
+    if levels and examples[marker.response_columns[0]].dtype == "category":
+        is_ordered = marker.family.name == "ordinal"
+        return {marker.response_columns[0]: pd.Categorical.from_codes(y, levels, is_ordered)}
+    if (failures := marker.formula.failures) and set(marker.response_columns) & set(
+        marker.formula.predictors
+    ):
+        trials = evaluate(marker.formula.by_row["trials"], rows).to_numpy()
+        return as_columns(response, y, examples) | as_columns(failures, trials - y, examples)
+    if marker.family.name == "bernoulli":
+        return dict(labels_for({1: response}, y, examples, pd.DataFrame(index=range(len(y)))).items())
+    return as_columns(response, np.array(levels)[y] if levels else y, examples, marker.response_state)

@@ -1,6 +1,6 @@
 """Which subject each term of a model's density belongs to, found by probing the graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import pymc as pm
 from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.factors import Factor
-from pymc_jm.density.graphs import Point, point_function
+from pymc_jm.density.graphs import Point
 from pymc_jm.errors import ModelError
 
 NOBODY = -1  # the owner of a term that no subject's effects change
@@ -27,7 +27,7 @@ def halves(count: int) -> Iterator[np.ndarray]:
 
 
 def find_owners(
-    model: pm.Model,
+    evaluate: Callable[[Point], list[np.ndarray]],
     factors: Sequence[Factor],
     effects: Sequence[TensorVariable],
     probes: Sequence[Probe],
@@ -39,7 +39,6 @@ def find_owners(
     changes under a pattern or its complement, which spells out the index. A term that changes
     under both couples subjects.
     """
-    evaluate = point_function(model, [factor.terms.ravel() for factor in factors])
     count = len(probes[0].point[effects[0].name])
     ones: list = [np.where(owner == NOBODY, 0, owner) for owner in known] or [0] * len(factors)
     zeros: list = [np.where(owner == NOBODY, 0, ~owner) for owner in known] or [0] * len(factors)

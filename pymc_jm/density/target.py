@@ -9,6 +9,7 @@ import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor
+from pymc.initial_point import make_initial_point_fn
 from pymc.pytensorf import compile as compile_graph
 from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import graph_inputs
@@ -16,7 +17,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
-from pymc_jm.density.graphs import Point, depends_on, direct
+from pymc_jm.density.graphs import Point, depends_on, direct, point_function
 from pymc_jm.density.scales import is_cholesky
 from pymc_jm.density.subjects import Probe, find_owners, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
@@ -80,7 +81,8 @@ class Target:
         compile_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.scale = model, scale
-        self.origin = point = model.initial_point(random_seed=0)
+        self._initial_point = make_initial_point_fn(model=model)
+        self.origin = point = self._initial_point(0)
         self._is_weighted, standardise = bool(selection), not selection or selection.standardise
         self.effects = None if carried is None else RandomEffects(model, carried, point, standardise)
         self._refuse_oversized(rvs, point)
@@ -97,6 +99,7 @@ class Target:
         self._data = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable)]
         if self.effects:
             self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
+            self._terms = point_function(model, [f.terms.ravel() for f in self.subject_factors])
             self._probed_data: list[tuple] | None = None
             self.follow_data()
 
@@ -145,11 +148,11 @@ class Target:
         if data == self._probed_data:
             return
         if self._probed_data is not None:
-            self.origin = self.model.initial_point(random_seed=0)
+            self.origin = self._initial_point(0)
         assert self.effects
         self._probed_data = data
         probes = random_probes(self.model, self.effects.values, self.origin)
-        self._first_owners = find_owners(self.model, self.subject_factors, self.effects.values, probes)
+        self._first_owners = find_owners(self._terms, self.subject_factors, self.effects.values, probes)
         self.shape = self.effects.width, len(self.origin[self.effects.values[0].name])
         self.reset()
 
@@ -164,7 +167,7 @@ class Target:
         """Add the dependences that a move exposed."""
         assert self.effects
         self.owners = find_owners(
-            self.model, self.subject_factors, self.effects.values, [move], self.owners
+            self._terms, self.subject_factors, self.effects.values, [move], self.owners
         )
 
     @contextmanager

@@ -61,11 +61,11 @@ class Chain:
             if tune and self._count < RESTARTS:
                 state = self._fit(state, point, rng)
                 state = startup.disperse(target, state, rng) if self._searches else state
-        state, outcomes = self._probing(lambda start: self.sweeper(start, rng, tune), state, point)
+        state, outcomes = probing(target, lambda start: self.sweeper(start, rng, tune), state, point)
         point = target.write(state, point)
         self._count += 1
         if tune:
-            state = self._probing(lambda start: self.warm_up.adapt(start, point, rng), state, point)
+            state = probing(target, lambda start: self.warm_up.adapt(start, point, rng), state, point)
         self._last = target.fingerprint(point), state
         return point, outcomes
 
@@ -86,16 +86,16 @@ class Chain:
         self.is_fitted = True
         return state
 
-    def _probing[T](self, action: Callable[[State], T], state: State, point: Point) -> T:
-        """Act. If that exposes a dependence, probe along it, which places or refuses the term."""
-        target = self.target
-        for _ in range(MAX_PROBES):
-            try:
-                return action(state)
-            except MissedDependence as missed:
-                assert target.effects
-                here, there = (target.write(end, point) for end in missed.args)
-                target.probe(Probe(here, {v.name: there[v.name] for v in target.effects.values}))
-                state = target.evaluate(state.x, state.u)
-        names = list(dict.fromkeys(factor.source.name for factor in target.subject_factors))
-        raise ModelError(f"One of the factors {names} couples subjects. Leave these effects to NUTS.")
+
+def probing[T](target: Target, action: Callable[[State], T], state: State, point: Point) -> T:
+    """Act. If that exposes a dependence, probe along it, which places or refuses the term."""
+    for _ in range(MAX_PROBES):
+        try:
+            return action(state)
+        except MissedDependence as missed:
+            assert target.effects
+            here, there = (target.write(end, point) for end in missed.args)
+            target.probe(Probe(here, {v.name: there[v.name] for v in target.effects.values}))
+            state = target.evaluate(state.x, state.u)
+    names = list(dict.fromkeys(factor.source.name for factor in target.subject_factors))
+    raise ModelError(f"One of the factors {names} couples subjects. Leave these effects to NUTS.")

@@ -3,8 +3,7 @@
 Each gives one term per subject, for a `pm.Potential`. Subjects are numbered from 0.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,18 +11,17 @@ import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.follow_up import ROUNDING, Spells
 from pymc_jm.data.tables import Table
 from pymc_jm.data.ties import Grouping, find_grouping
-from pymc_jm.density.graphs import join
 from pymc_jm.errors import DataError
 from pymc_jm.formulas.options import check_choice, check_nodes
-from pymc_jm.model.hazard.baselines import BASELINES, Weibull
-from pymc_jm.model.hazard.panels import Panels
+from pymc_jm.model.hazard.baselines import BASELINES, Baseline, Knots
+from pymc_jm.model.hazard.panels import Panels, hazard_sums
 from pymc_jm.model.hazard.windows import Windows, WindowTerms
-from pymc_jm.model.priors import data
-from pymc_jm.ops.columns import ONE, compress
-from pymc_jm.ops.likelihood_kernels import NO_EFFECT, Gaussian, Hazard, Linear
+from pymc_jm.model.priors import data, shared
+from pymc_jm.ops.columns import ONE, Column, compress, linear_sums, stacked
+from pymc_jm.ops.likelihood_kernels import Gaussian
 
 __all__ = ["GaussianMarker", "RelativeRisk"]
 
@@ -31,9 +29,8 @@ __all__ = ["GaussianMarker", "RelativeRisk"]
 def _rows(**given: ArrayLike) -> list[np.ndarray]:
     arrays = {name: np.asarray(values, float) for name, values in given.items()}
     if len({array.shape[:1] for array in arrays.values()}) > 1:
-        raise DataError(
-            f"The rows do not match: shapes are { {n: a.shape for n, a in arrays.items()} }."
-        )
+        shapes = {name: array.shape for name, array in arrays.items()}
+        raise DataError(f"The rows do not match: shapes are {shapes}.")
     if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise DataError(f"{broken} has missing or infinite values. Remove those rows.")
     return list(arrays.values())
@@ -46,11 +43,10 @@ def _positions(subject: np.ndarray, subjects: int) -> np.ndarray:
 
 
 def _shaped(value: Any, *shape: int) -> TensorVariable:
-    """Kernels do not check their bounds."""
+    """Compiled Ops do not check their bounds."""
     tensor = pt.as_tensor(value).astype("float64")
-    if tensor.ndim != len(shape) or any(
-        own not in (None, n) for own, n in zip(tensor.type.shape, shape, strict=True)
-    ):
+    sizes = zip(tensor.type.shape, shape, strict=True)
+    if tensor.ndim != len(shape) or any(own not in (None, wanted) for own, wanted in sizes):
         raise DataError(f"Expected the shape {shape}, not {tensor.type.shape}.")
     return pt.specify_shape(tensor, shape)
 
@@ -67,22 +63,46 @@ class GaussianMarker:
         order = np.argsort(who := _positions(subject, subjects), kind="stable")
         short = compress(np.hstack([x, z])[order], y[order], who[order], subjects)
         self._fixed, self._shape = x.shape[1], (subjects, z.shape[1])
-        table = [(ONE, 1 + j, NO_EFFECT, 0) for j in range(x.shape[1])]
-        table += [(ONE, ONE, j, 0) for j in range(z.shape[1])]
-        self._design = [data("design", array) for array in (table, short.design.T, short.subject[None])]
-        self._sums = [data("sums", array) for array in (short.y, short.residual, short.visits)]
+        short_x, short_z = np.split(short.design.T, [self._fixed])
+        columns = [Column(values, ONE, 1 + j) for j, values in enumerate(short_x)]
+        columns += [Column(values, ONE, effect=j) for j, values in enumerate(short_z)]
+        self._design = shared("marker", stacked([columns], short.subject[None]))
+        self._sums = shared("marker", short.sums)
 
     def log_likelihood(self, beta: Any, b: Any, sigma: Any) -> TensorVariable:
-        """`b` is (subjects, columns of z)."""
-        theta = join([np.ones(1), _shaped(beta, self._fixed)])
-        mean = Linear()(theta, _shaped(b, *self._shape).T, *self._design)
-        return Gaussian()(mean, _shaped(sigma)[None], *self._sums)[0]
+        """`b` is (subjects, columns of z).
+
+        Returns
+        -------
+        TensorVariable
+            The log-likelihood of each subject's measurements.
+        """
+        mean = linear_sums([_shaped(beta, self._fixed)], _shaped(b, *self._shape), self._design)
+        return Gaussian().apply(mean, _shaped(sigma)[None], *self._sums.values())
+
+
+class _Fitted(NamedTuple):
+    baseline: Baseline
+    grouping: Grouping
+    nodes: int
+
+
+def _fit(events: dict[str, Spells], name: str, knots: Knots, nodes: int | None, ties: str) -> _Fitted:
+    check_choice("baseline", name, BASELINES)
+    kind, happened = BASELINES[name], events["event"].happened
+    if not happened.any():
+        raise DataError("`happened` is never 1. For new subjects, give the fitted one as `baseline`.")
+    grouping = find_grouping(events, events, len(happened)) if ties == "auto" else Grouping()
+    (spells,) = grouping.applied(events, len(happened)).values()
+    baseline = kind("event", spells, knots, {}, {"centre": {"time": kind.neutral_time}})
+    return _Fitted(baseline, grouping, nodes or kind.default_nodes)
 
 
 class RelativeRisk:
     """An event time for each subject, at risk on (start, stop], with any log hazard.
 
-    `baseline`, `knots`, `nodes` and `ties` are as for `jm.Event`.
+    `baseline`, `knots`, `nodes` and `ties` are as for `jm.Event`. For new subjects, who need no
+    event, give the fitted `RelativeRisk` as the `baseline`: its knots, nodes and dates are then kept.
 
     Attributes
     ----------
@@ -98,37 +118,38 @@ class RelativeRisk:
         happened: ArrayLike,
         start: ArrayLike | None = None,
         *,
-        baseline: str = "spline",
-        knots: int | Sequence[float] | None = None,
+        baseline: "str | RelativeRisk" = "spline",
+        knots: Knots = None,
         nodes: int | None = None,
         ties: str = "auto",
     ) -> None:
-        check_choice("baseline", baseline, BASELINES)
         check_nodes(nodes)
         check_choice("`ties`", ties, ["auto", "exact"])
         start = np.zeros(np.shape(stop)) if start is None else start
         start, stop, happened = _rows(start=start, stop=stop, happened=happened)
-        is_valid = (
-            np.isin(happened, (0, 1)) & (start >= 0) & np.where(happened, start < stop, start <= stop)
-        )
-        if stop.ndim != 1 or not is_valid.all() or not happened.any():
-            raise DataError("Each subject needs 0 <= start < stop and `happened` 0 or 1, and some a 1.")
-        everyone = pd.RangeIndex(len(stop))
+        is_ordered = (start >= 0) & np.where(happened, start < stop, start <= stop)
+        if stop.ndim != 1 or not (is_ordered & np.isin(happened, (0, 1))).all():
+            raise DataError("Each subject needs 0 <= start < stop and `happened` 0 or 1.")
+        self._count, everyone = len(stop), pd.RangeIndex(len(stop))
         rows = Table("subjects", pd.DataFrame(index=everyone), everyone.to_numpy(), everyone)
         events = {"event": Spells(rows, start, stop, happened > 0)}
-        grouping = find_grouping(events, events, len(stop)) if ties == "auto" else Grouping()
+        if isinstance(baseline, RelativeRisk):
+            self._fitted: _Fitted = baseline._fitted
+            if knots is not None or stop.max() > self._fitted.baseline.last * (1 + ROUNDING):
+                last = self._fitted.baseline.last
+                raise DataError(f"A fitted baseline keeps its knots, and ends at time {last:g}.")
+        else:
+            self._fitted = _fit(events, baseline, knots, nodes, ties)
+        own, grouping, fitted_nodes = self._fitted
         (spells,) = grouping.applied(events, len(stop)).values()
-        self._baseline, self._count = BASELINES[baseline](spells, knots), len(stop)
         windows = Windows([spells], len(stop), 1)
         pieces, group = windows.split(spells)
-        panels = Panels(self._baseline, pieces, nodes or self._baseline.default_nodes)
-        self._stretch_subject = panels.stretch_subject
-        self._windows = [data(*field) for field in windows.arrays.items()] if grouping.events else []
-        self.size, self.times, self.subject = self._baseline.size, panels.times, panels.subject
-        self._has_shape_factor = np.bincount(panels.stretch, panels.after_zero) > 0
-        bases = [np.ones(self.times.shape), self.times]
-        bases += [np.log(self.times)] * isinstance(self._baseline, Weibull)
-        self._arrays = [data("hazard", array) for array in panels.arrays(bases, group, windows.groups)]
+        panels = Panels(own, pieces, nodes or fitted_nodes)
+        self.size, self.times, self.subject = own.size, panels.times, panels.subject
+        line = [Column(np.ones(self.times.shape), ONE, effect=0), Column(self.times, ONE, effect=1)]
+        arrays = panels.arrays(line, 1, panels.stretch_subject[None], group, windows.groups)
+        self._arrays = shared("hazard", arrays)
+        self._windows = shared("hazard", windows.arrays) if grouping.events else {}
 
     def log_likelihood(
         self,
@@ -142,20 +163,23 @@ class RelativeRisk:
         """For log h(t) = log h0(t) + level + slope t + curve.
 
         `level` and `slope` have one value per subject, or one for all. `curve` has the shape of
-        `times`. A Weibull h0 is exp(log_baseline) shape t^(shape - 1).
+        `times`. A Weibull h0 is exp(log_baseline) shape t^(shape - 1), and a Gompertz h0 is
+        exp(log_baseline + shape t).
+
+        Returns
+        -------
+        TensorVariable
+            The log-likelihood of each subject's outcome.
         """
-        if (shape is None) == isinstance(self._baseline, Weibull):
-            raise DataError("Give `shape` for a Weibull baseline, and for no other.")
-        subject = data("subject", self._stretch_subject)
-        trend = [_shaped(pt.zeros(self._count) + part, self._count)[subject] for part in (level, slope)]
-        if shape is not None:
-            trend[0] += self._has_shape_factor * pt.log(shape)
-            trend.append(pt.zeros_like(trend[0]) + shape - 1)
-        curve = (
-            data("no_curve", np.zeros((0, 0))) if curve is None else _shaped(curve, *self.times.shape)
-        )
-        coefficients = _shaped(pt.atleast_1d(log_baseline), self.size)
-        sums = Hazard()(pt.stack(trend), coefficients, curve, *self._arrays)[0]
+        baseline = self._fitted.baseline
+        if (shape is None) == bool(baseline.shapes):
+            raise DataError("Give `shape` for a Weibull or Gompertz baseline, and for no other.")
+        values = {parameter.name: _shaped(shape) for parameter in baseline.shapes}
+        values[baseline.log_baseline.name] = _shaped(pt.atleast_1d(log_baseline), self.size)
+        line = pt.stack([_shaped(pt.zeros(self._count) + part, self._count) for part in (level, slope)])
+        no_curve = data("no_curve", np.zeros((0, 0)))
+        curve = no_curve if curve is None else _shaped(curve, *self.times.shape)
+        sums = hazard_sums(baseline, values, [], line.T, curve, self._arrays)
         if not self._windows:
             return sums
-        return sums[: self._count] + WindowTerms().apply(sums[None], *self._windows)
+        return sums[: self._count] + WindowTerms().apply(sums[None], *self._windows.values())

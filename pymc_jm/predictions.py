@@ -11,7 +11,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_jm.data.course import entry_times
+from pymc_jm.data.process import entry_times
 from pymc_jm.errors import DataError
 from pymc_jm.formulas.options import check_choice
 from pymc_jm.model.extension import Compiled, refuse_extended
@@ -242,7 +242,7 @@ class Predictions:
         predictor = self._predictor(idata, **sampling)
         replicated, observed = fitted.replicate_markers(predictor)
         groups = {"posterior_predictive": replicated, "observed_data": observed}
-        if self._spec.course.endings and not self._spec.course.is_interval_censored:
+        if self._spec.process.endings and not self._spec.process.interval_censored:
             times, lengths, happened = fitted.replicate_event_times(predictor)
             replicated["event_time"] = ("chain", "draw", "subject"), times
             observed["event_time"] = "subject", lengths
@@ -263,12 +263,12 @@ class Predictions:
         return plots.plot_event_check(checks, spec.cohort.time, options)
 
     def _refuse_unscorable(self) -> None:
-        if self._spec.course.is_interval_censored:
+        if self._spec.process.interval_censored:
             raise DataError(
                 "A score needs event times, and interval censoring leaves them unknown. Compare such "
                 "models by `compute_log_likelihood(idata, part='event')`."
             )
-        if not self._spec.course.endings:
+        if not self._spec.process.endings:
             raise DataError(
                 "Scores are of the risk of an event that ends follow-up, and this model has none."
             )
@@ -324,8 +324,10 @@ class Predictions:
             fitted_ones = was_fitted(spec, known.cohort.subjects, tables.raw.get("visits"), end[at_risk])
             overlap = int(fitted_ones.sum())
         validation = "apparent" if overlap > len(at_risk) / 4 else "external"
-        outcomes = Outcomes(end[at_risk], spec.course.causes(spells, len(ids))[at_risk])
-        return Assessment(ids[at_risk], outcomes, spec.course.endings, times, risks, validation, overlap)
+        outcomes = Outcomes(end[at_risk], spec.process.causes(spells, len(ids))[at_risk])
+        return Assessment(
+            ids[at_risk], outcomes, spec.process.endings, times, risks, validation, overlap
+        )
 
     def score(
         self, idata: xr.DataTree, *, against: Any = None, ci_prob: float = 0.95, **options: Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -144,3 +145,18 @@ class Cohort:
         matrix = design(frame).copy()
         matrix[has_started] += design(self.scenario.changed(early, subject[has_started])) - design(early)
         return matrix
+
+
+class SubjectTimes(NamedTuple):
+    """Times of some of a cohort's subjects, whose covariates are as they stood at `held_at`."""
+
+    cohort: Cohort
+    subject: np.ndarray
+    time: np.ndarray
+    held_at: np.ndarray
+
+    def earlier(self, by: float) -> Self:
+        return self._replace(time=(self.time - by).clip(0), held_at=(self.held_at - by).clip(0))
+
+    def take(self, chosen: np.ndarray) -> Self:
+        return type(self)(self.cohort, self.subject[chosen], self.time[chosen], self.held_at[chosen])

@@ -26,11 +26,7 @@ class Design:
     """
 
     def __init__(
-        self,
-        terms: str,
-        rows: Table,
-        splines: Mapping[str, dict],
-        reach: pd.DataFrame | None = None,
+        self, terms: str, rows: Table, splines: Mapping[str, dict], reach: pd.DataFrame | None = None
     ) -> None:
         self.terms, self._columns, tree = terms, column_names(terms), parse(terms)
         self.factors = {label(factor): factor for factor in factors_in(tree)}
@@ -130,6 +126,17 @@ def splines_of(designs: Sequence[Design]) -> dict[str, dict]:
     """The basis of each natural spline, by its call."""
     states = (state for design in designs for state in design.state.items())
     return {call: kept for call, kept in states if call[:3] == "ns("}
+
+
+def whitening(matrix: np.ndarray) -> np.ndarray:
+    """W such that the columns of matrix @ W are orthogonal, each with a mean square of one."""
+    triangle = np.linalg.qr(matrix, mode="r")
+    return np.linalg.inv(triangle * np.sign(np.diagonal(triangle))[:, None] / np.sqrt(len(matrix)))
+
+
+def coefficient_spreads(design: np.ndarray, spread: float) -> np.ndarray:
+    """The SD of each coefficient, if each orthonormal term has an SD of `spread`."""
+    return spread * np.sqrt((whitening(design) ** 2).sum(axis=1))
 
 
 def refuse_collinear(matrix: np.ndarray, labels: Sequence[str], where: str) -> None:

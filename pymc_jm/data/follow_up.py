@@ -1,4 +1,4 @@
-"""Who was at risk when, and what happened: the left side of the event formulas."""
+"""Who was at risk when, and what happened."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,6 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.data.tables import Table
-from pymc_jm.errors import DataError
-from pymc_jm.formulas.expressions import evaluate
-from pymc_jm.formulas.syntax import EventFormula
 
 ROUNDING = 1e-9  # times that differ by less than this fraction are the same
 
@@ -35,9 +32,15 @@ class Spells:
 
     def between(self, start: np.ndarray, stop: np.ndarray) -> Self:
         """The same rows over other times, with no events."""
-        return replace(
-            self, start=start, stop=stop, happened=np.zeros(len(stop), dtype=bool), earliest=None
-        )
+        return replace(self, start=start, stop=stop, happened=np.zeros(len(stop), bool), earliest=None)
+
+    def in_order(self) -> Self:
+        return self[np.lexsort((self.stop, self.start, self.subject))]
+
+    def censored_at(self, end: np.ndarray) -> Self:
+        """Without what comes after each subject's `end`."""
+        stop = np.fmin(self.stop, end[self.subject])
+        return replace(self, stop=stop, happened=self.happened & (self.stop == stop), earliest=None)
 
     def from_zero(self) -> Self:
         return replace(self, start=np.where(self.is_first, 0.0, self.start))
@@ -71,15 +74,28 @@ class Spells:
         return self.start[begins][np.cumsum(begins) - 1]
 
     @property
+    def opens(self) -> np.ndarray:
+        """The earliest time at which each one's event can have happened."""
+        return self.stop if self.earliest is None else self.earliest
+
+    @property
     def event_times(self) -> np.ndarray:
         """For an event in an interval, its middle."""
-        earliest = self.stop if self.earliest is None else self.earliest
-        return ((earliest + self.stop) / 2)[self.happened]
+        return ((self.opens + self.stop) / 2)[self.happened]
 
     @property
     def is_exact(self) -> np.ndarray:
         """Whether each ends in an event whose time is known."""
-        return self.happened & (True if self.earliest is None else self.earliest >= self.stop)
+        return self.happened & (self.opens >= self.stop)
+
+    @property
+    def is_vague(self) -> np.ndarray:
+        """Whether each ends in an event that is known only to lie in an interval."""
+        return self.happened & ~self.is_exact
+
+    @property
+    def log_crude_rate(self) -> float:
+        return np.log(self.happened.sum() / (self.stop - self.start).sum())
 
     @property
     def is_first(self) -> np.ndarray:
@@ -100,54 +116,4 @@ def joined(parts: Sequence[Spells]) -> Spells:
     rows = replace(parts[0].rows, frame=frame, subject=np.concatenate([part.subject for part in parts]))
     fields = list(zip(*(vars(part).values() for part in parts), strict=True))[1:]
     whole = Spells(rows, *(None if own[0] is None else np.concatenate(own) for own in fields))  # type: ignore[arg-type]
-    return whole[np.lexsort((whole.stop, whole.start, whole.subject))]
-
-
-def read_spells(name: str, formula: EventFormula, rows: Table) -> Spells:
-    rows.require(column for column in formula.outcome if column not in formula.may_be_missing)
-
-    def times(expression: str, may_be_missing: bool = False) -> np.ndarray:
-        values = evaluate(expression, rows.frame)
-        is_missing = values.isna().to_numpy() & may_be_missing
-        numbers = rows.numbers(values.fillna(0) if is_missing.any() else values, expression)
-        rows.refuse(numbers < 0, f"`{expression}` is negative", "Count time from each subject's origin.")
-        return np.where(is_missing, np.nan, numbers)
-
-    start, earliest = times(formula.start or "0"), None
-    if formula.earliest:
-        left, right = times(formula.earliest, True), times(formula.stop, True)
-        both = f"`{formula.earliest}` and `{formula.stop}`"
-        rows.refuse(np.isnan(left) & np.isnan(right), f"Both {both} are missing", "Give one at least.")
-        rows.refuse(
-            (left > right) | (left < start), f"The entry, {both} are out of order", "Correct them."
-        )
-        earliest, stop, happened = np.fmax(left, start), np.fmax(left, right), ~np.isnan(right)
-    else:
-        stop, happened = times(formula.stop), read_status(name, formula.status, rows)
-    remedy = "Correct the times."
-    rows.refuse(start > stop, f"`{formula.start}` is later than `{formula.stop}`", remedy)
-    rows.refuse(
-        happened & (start == stop),
-        f"Event {name!r} happens at `{formula.stop}` = {formula.start or 0}, with no time at risk,",
-        "Give the event a later time, such as half a day on, or remove those subjects.",
-    )
-    spells = Spells(rows, start, stop, happened, earliest)[np.lexsort((stop, start, rows.subject))]
-    overlaps = ~spells.is_last & (spells.stop * (1 - ROUNDING) > np.roll(spells.start, -1))
-    if formula.start is None:
-        remedy = "With several rows a subject, use Surv(start, stop, event)."
-    spells.rows.refuse(overlaps, f"The intervals of {name!r} overlap", remedy)
-    return spells
-
-
-def read_status(name: str, status: str, rows: Table) -> np.ndarray:
-    values = evaluate(status, rows.frame)
-    remedy = "If that outcome is unknown, censor those subjects when they were last event-free."
-    rows.refuse(values.isna(), f"The status `{status}` is missing", remedy)
-    codes = sorted(values.unique().tolist())
-    if not set(codes) <= {0, 1}:
-        example = f"{codes[-1]:g}" if isinstance(codes[-1], float) else repr(codes[-1])
-        raise DataError(
-            f"The status `{status}` of {name!r} takes the values {codes[:8]}, so it is unclear which is "
-            f"the event. Say so in the formula, as in `Surv(time, {status} == {example})`."
-        )
-    return values.astype(bool).to_numpy()
+    return whole.in_order()

@@ -9,38 +9,82 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from pymc_jm.data.cohort import Cohort
-from pymc_jm.data.course import Course
-from pymc_jm.data.follow_up import ROUNDING, Spells, read_spells
+from pymc_jm.data.follow_up import ROUNDING, Spells
+from pymc_jm.data.process import EventProcess
 from pymc_jm.data.tables import MARKER, Table, as_frame, subject_ids
 from pymc_jm.errors import DataError, DataWarning, FormulaError, warn
-from pymc_jm.formulas.expressions import column_names, compared_labels, tested_for_missing
+from pymc_jm.formulas.expressions import column_names, compared_labels
 from pymc_jm.formulas.functions import as_text
 from pymc_jm.formulas.grammar import parse
-from pymc_jm.formulas.syntax import EventFormula, MarkerFormula
+from pymc_jm.formulas.syntax import EventFormula, Formula, MarkerFormula
 
 
-def linked_tables(tables: Mapping[str, Any], subject: str, optional: frozenset[str]) -> dict[str, Table]:
-    frames = {name: as_frame(table, name, subject) for name, table in tables.items()}
-    ids = {name: subject_ids(frame, name, subject) for name, frame in frames.items()}
-    if len({is_numeric_dtype(index) for index in ids.values()}) > 1:
-        kinds = {name: "numbers" if is_numeric_dtype(i) else "text" for name, i in ids.items()}
-        raise DataError(f"Column {subject!r} is text in one table and numbers in another: {kinds}.")
-    first, *others = ids.values()
-    everyone = first.append(others).unique().sort_values()
-    linked = {
-        name: Table(name, frames[name], everyone.get_indexer(ids[name]), everyone, optional)
-        for name in ids
-    }
-    if listed := linked.get("subjects"):
-        remedy = "Keep one row each. For one long table, leave `subjects` out."
-        listed.refuse(ids["subjects"].duplicated(keep=False), f"A subject's {subject!r} repeats", remedy)
-        for table in linked.values():
-            unknown = ~np.isin(table.subject, listed.subject)
+class Tables:
+    """Users' tables, linked by subject, for a fit or a prediction.
+
+    `raw` holds any of "visits", "subjects", and "<event> data" for each table of `intervals`.
+    """
+
+    def __init__(
+        self, visits: Any, subjects: Any, intervals: Mapping, subject: str, optional: frozenset
+    ) -> None:
+        given = {"visits": visits, "subjects": subjects} | {f"{n} data": t for n, t in intervals.items()}
+        frames = {name: as_frame(t, name, subject) for name, t in given.items() if t is not None}
+        if not frames.keys() & {"visits", "subjects"}:
+            raise DataError("Pass the subjects' covariates, as `subjects` or in `visits`.")
+        ids = {name: subject_ids(frame, name, subject) for name, frame in frames.items()}
+        if len({is_numeric_dtype(index) for index in ids.values()}) > 1:
+            kinds = {name: "numbers" if is_numeric_dtype(i) else "text" for name, i in ids.items()}
+            raise DataError(f"Column {subject!r} is text in one table and numbers in another: {kinds}.")
+        first, *others = ids.values()
+        self.ids = every = first.append(others).unique().sort_values()
+        self.raw = {n: Table(n, frames[n], every.get_indexer(ids[n]), every, optional) for n in ids}
+        if listed := self.raw.get("subjects"):
+            repeats = ids["subjects"].duplicated(keep=False)
+            remedy = "Keep one row each. For one long table, leave `subjects` out."
+            listed.refuse(repeats, f"A subject's {subject!r} repeats", remedy)
+            problem = f"{subject!r} is not among `subjects`"
+            for table in self.raw.values():
+                unknown = ~np.isin(table.subject, listed.subject)
+                table.refuse(unknown, problem, "Add them there, or remove them.")
+            self.raw["subjects"] = listed[np.argsort(listed.subject)]
+
+    @property
+    def listed(self) -> Table:
+        """The table that holds the subjects' own columns."""
+        return self.raw.get("subjects") or self.raw["visits"]
+
+    def intervals(self, event: str) -> Table | None:
+        return self.raw.get(f"{event} data")
+
+    def values_by_subject(self, column: str, events: Iterable[str]) -> Any:
+        tables = [t for t in map(self.intervals, events) if t and column in t.frame]
+        values = pd.concat([t.frame[column].set_axis(t.subject) for t in tables] or [pd.Series()])
+        return values.groupby(level=0)
+
+    def copy_to_subjects(self, column: str, events: Iterable[str]) -> None:
+        """Each subject's first value in the events' rows, unless the subjects have that column."""
+        first, listed = self.values_by_subject(column, events).first(), self.listed
+        if len(first) and column not in listed.frame:
+            listed.frame[column] = first.reindex(listed.subject).array
+
+    def by_subject(self, columns: Collection[str], any_of: Collection[str] = ()) -> Table:
+        """A row for each subject, with the columns, and with `any_of` those that have one value each."""
+        check_columns("the model", columns, [self.listed])
+        table = self.listed.cleaned([*any_of, *columns])
+        if "subjects" in self.raw:
+            return table
+        groups = table.frame.groupby(table.subject)
+        varies = groups.nunique() > 1
+        for column in columns:
             table.refuse(
-                unknown, f"{subject!r} is not among `subjects`", "Add them there, or remove them."
+                varies[column].reindex(table.subject),
+                f"Column {column!r} varies within a subject",
+                "Repeat the subject's last outcome on each row, or pass intervals as `Event(data=...)`.",
             )
-        linked["subjects"] = listed[np.argsort(listed.subject)]
-    return linked
+        constant = [column for column in table.frame if not varies[column].any()]
+        everyone = np.arange(len(self.ids))
+        return replace(table, frame=groups[constant].first().reindex(everyone), subject=everyone)
 
 
 def check_columns(text: str, columns: Collection[str], homes: Collection[Table]) -> None:
@@ -70,9 +114,7 @@ def check_labels(expressions: Iterable[str], tables: Collection[Table]) -> None:
             warn(problem, DataWarning)
 
 
-def _refuse_outcome_as_covariate(
-    formula: MarkerFormula | EventFormula, events: Iterable[EventFormula], time: str
-) -> None:
+def _refuse_outcome_as_covariate(formula: Formula, events: Iterable[EventFormula], time: str) -> None:
     known = [time, *getattr(formula, "known_at_entry", [])]
     for event in events:
         outcome = set(event.outcome) - {*event.known_at_entry, *known}
@@ -81,41 +123,6 @@ def _refuse_outcome_as_covariate(
                 f"In {formula.text!r}, {leaked[0]!r} is part of the outcome, so the model would see the "
                 f"future. For an effect that changes over time, use {time!r}, the visits' time."
             )
-
-
-def with_transitions_columns(raw: dict[str, Table], columns: Iterable[str]) -> dict[str, Table]:
-    """The tables, with each subject's value of these columns copied from the transitions' rows."""
-    home = "subjects" if "subjects" in raw else "visits"
-    for column in columns:
-        if home in raw and column not in raw[home].frame and len(values := _by_subject(raw, column)):
-            first = values.groupby(level=0).first().reindex(raw[home].subject).array
-            raw = raw | {home: raw[home].with_frame(raw[home].frame.assign(**{column: first}))}
-    return raw
-
-
-def _by_subject(raw: Mapping[str, Table], column: str) -> pd.Series:
-    tables = [table for name, table in raw.items() if name.endswith(" data") and column in table.frame]
-    return pd.concat([table.frame[column].set_axis(table.subject) for table in tables] or [pd.Series()])
-
-
-def _is_constant(raw: Mapping[str, Table], column: str) -> bool:
-    """Whether the transitions' rows give every subject one value, and the visits do not give it."""
-    counts = _by_subject(raw, column).groupby(level=0).nunique()
-    return column not in raw["visits"].frame and (counts == 1).sum() == len(raw["visits"].ids)
-
-
-def subjects_of_long_table(visits: Table, outcome: Collection[str], varying: Collection[str]) -> Table:
-    groups = visits.frame.groupby(visits.subject)
-    varies = groups.nunique() > 1
-    for column in outcome:
-        visits.refuse(
-            varies[column].reindex(visits.subject),
-            f"Column {column!r} varies within a subject",
-            "Repeat the subject's final outcome on each row, or pass intervals as `Event(data=...)`.",
-        )
-    constant = [c for c in visits.frame if c in outcome or (c not in varying and not varies[c].any())]
-    everyone = np.arange(len(visits.ids))
-    return replace(visits, frame=groups[constant].first().reindex(everyone), subject=everyone)
 
 
 def _refuse_disagreement(rows: Table, subjects: Table, columns: Collection[str]) -> None:
@@ -129,71 +136,59 @@ def _refuse_disagreement(rows: Table, subjects: Table, columns: Collection[str])
             )
 
 
-def read_cohort(
-    markers: Mapping[str, MarkerFormula],
-    events: Mapping[str, EventFormula],
-    course: Course,
-    tables: Mapping[str, Any],
-    *,
-    time: str,
-    subject: str,
-    drop_late: bool,
-) -> tuple[Cohort, dict[str, Spells], Table]:
-    """The cohort, each event's spells, and the visit rows dropped for being after follow-up.
-
-    `tables` holds "visits", perhaps "subjects", and "<event> data" for each table of intervals.
-    """
-    expressions = [text for marker in markers.values() for text in marker.expressions]
-    expressions += [text for event in events.values() for text in event.expressions]
-    raw = linked_tables(tables, subject, tested_for_missing(expressions))
-    check_labels(expressions, raw.values())
-    if course.is_multistate:
-        wanted = {column for event in events.values() for column in event.predictors}
-        raw = with_transitions_columns(raw, sorted(c for c in wanted if _is_constant(raw, c)))
-    listed = raw.get("subjects", raw["visits"])
-    homes = {name: raw.get(f"{name} data", listed) for name in events}
-    responses = [c for marker in markers.values() for c in column_names(marker.response)]
-    on_subjects = [event for name, event in events.items() if homes[name] is listed]
-    for marker in markers.values():
-        check_columns(marker.text, [time, *column_names(marker.response)], [raw["visits"]])
-        check_columns(marker.text, marker.predictors, [raw["visits"], listed])
+def _check_formulas(
+    markers: Collection[MarkerFormula], events: Mapping[str, EventFormula], tables: Tables, time: str
+) -> None:
+    visits, listed = tables.raw["visits"], tables.listed
+    on_subjects = [event for name, event in events.items() if not tables.intervals(name)]
+    for marker in markers:
+        check_columns(marker.text, [time, *column_names(marker.response)], [visits])
+        check_columns(marker.text, marker.predictors, [visits, listed])
         _refuse_outcome_as_covariate(marker, on_subjects, time)
     for name, event in events.items():
-        check_columns(event.text, event.outcome, [homes[name]])
-        check_columns(event.text, event.predictors, [homes[name], listed, raw["visits"]])
+        home = tables.intervals(name) or listed
+        check_columns(event.text, event.outcome, [home])
+        check_columns(event.text, event.predictors, [home, listed, visits])
         _refuse_outcome_as_covariate(event, [event, *on_subjects], time)
-        for column in event.may_be_missing:  # R writes an open end as missing or infinite
-            listed.frame[column] = listed.frame[column].mask(
-                listed.frame[column].isin([np.inf, -np.inf])
-            )
 
-    formulas: list[MarkerFormula | EventFormula] = [*markers.values(), *events.values()]
+
+def read_cohort(
+    markers: Collection[MarkerFormula], process: EventProcess, tables: Tables, time: str, drop_late: bool
+) -> tuple[Cohort, dict[str, Spells], Table]:
+    """The cohort, each event's spells, and the visit rows dropped for being after follow-up."""
+    events, visits = {name: kind.formula for name, kind in process.kinds.items()}, tables.raw["visits"]
+    for column in sorted({c for name in process.transitions for c in events[name].predictors}):
+        counts = tables.values_by_subject(column, process.transitions).nunique()
+        if column not in visits.frame and (counts == 1).sum() == len(tables.ids):
+            tables.copy_to_subjects(column, process.transitions)
+    _check_formulas(markers, events, tables, time)
+    open_ends, listed = [c for event in events.values() for c in event.may_be_missing], tables.listed
+    for column in open_ends:  # R writes an open end as missing or infinite
+        listed.frame[column] = listed.frame[column].mask(listed.frame[column].isin([np.inf, -np.inf]))
+
+    formulas: list[Formula] = [*markers, *events.values()]
+    responses = [c for marker in markers for c in column_names(marker.response)]
     covariates = [c for formula in formulas for c in formula.predictors if c != time]
-    outcome = [c for name, event in events.items() if homes[name] is listed for c in event.outcome]
-    if "subjects" in raw:
-        visits = raw["visits"].cleaned([time, MARKER, *responses, *covariates])
-        subjects = listed.cleaned([*covariates, *outcome])
+    outcome = [c for name, event in events.items() if not tables.intervals(name) for c in event.outcome]
+    is_long = listed is visits
+    visits = visits.cleaned([time, MARKER, *responses, *covariates])
+    subjects = tables.by_subject(outcome, [c for c in covariates if not (is_long and c in responses)])
+    if not is_long:
         _refuse_disagreement(visits, subjects, covariates)
-    else:
-        visits = listed.cleaned([time, MARKER, *responses, *covariates, *outcome])
-        subjects = subjects_of_long_table(visits, outcome, [time, MARKER, *responses])
-    optional = [column for event in events.values() for column in event.may_be_missing]
-    subjects.require(
-        column for column in subjects.frame if column in covariates or column not in optional
-    )
+    subjects.require(c for c in subjects.frame if c in covariates or c not in open_ends)
 
     spells = {}
     for name, event in events.items():
-        rows = subjects
-        if homes[name] is not listed:
-            rows = homes[name].cleaned([*event.outcome, *(c for c in event.predictors if c != time)])
+        rows, own = tables.intervals(name), [c for c in event.predictors if c != time]
+        if rows:
+            rows = rows.cleaned([*event.outcome, *own])
             rows.require(rows.frame)
-            _refuse_disagreement(rows, subjects, [c for c in event.predictors if c != time])
-            if course.is_multistate:  # what is known of everyone serves those with no row too
-                own = [c for c in event.predictors if c not in (*subjects.frame, *visits.frame)]
-                rows = rows.with_frame(rows.frame[list(dict.fromkeys([*event.outcome, *own]))])
-        spells[name] = read_spells(name, event, rows)
-    end = course.end_of_follow_up(spells, subjects)
+            _refuse_disagreement(rows, subjects, own)
+        if rows and name in process.transitions:  # everyone's columns serve those with no row too
+            own = [c for c in own if c not in (*subjects.frame, *visits.frame)]
+            rows = rows.with_frame(rows.frame[list(dict.fromkeys([*event.outcome, *own]))])
+        spells[name] = process.kinds[name].read(rows or subjects)
+    end = process.end_of_follow_up(spells, subjects)
     subjects = subjects.with_frame(subjects.frame[[c for c in subjects.frame if c in covariates]])
     varying = [time, *responses]
     varying += [c for c in [MARKER, *covariates] if c in visits.frame and c not in subjects.frame]

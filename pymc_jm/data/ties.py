@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_jm.data.course import ByEvent, entry_times
 from pymc_jm.data.dates import SAME, distinct, find_dates, find_heaps, is_heavily_tied, without_jitter
 from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.process import ByEvent, entry_times
 
 type Array = np.ndarray
 

@@ -1,18 +1,23 @@
 """The distributions of markers given their linear predictor m."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from scipy.special import expit, logit
 
+from pymc_jm.errors import DataError
+
 type Array = np.ndarray
 
 RESIDUAL_SD = "residual SD"  # stands for a prior that scales with the data
+MAX_LEVELS = 50
 
 
 def stable_mean(columns: Array) -> Array:
@@ -57,6 +62,52 @@ class Family:
     rough: Callable[[Array], tuple[float, float]] = _mean_and_sd
     working: Callable[[Array], Array] | None = None
     name: str = "custom"
+    point_masses: ClassVar[tuple[float, ...]] = ()  # values with a probability, beside a density
+
+    @property
+    def takes_trials(self) -> bool:
+        arguments = inspect.signature(self.distribution).parameters
+        return "trials" in arguments and "trials" not in self.parameters
+
+    def levels(self, measured: pd.Series, response: str) -> list[Any]:
+        """The labels that the codes 0, 1, ... stand for, if the measurements are a factor."""
+        return []
+
+    def coords(self, marker: str, levels: list[Any]) -> dict[str, list[Any]]:
+        """Of its parameters, if those are vectors."""
+        return {}
+
+
+class Gaussian(Family):
+    """It takes detection limits, and has a fast path."""
+
+
+class Hurdle(Family):
+    point_masses = (0.0,)
+
+
+class Bernoulli(Family):
+    def levels(self, measured: pd.Series, response: str) -> list[Any]:
+        return _levels(measured) if measured.dtype == "category" and measured.nunique() == 2 else []
+
+
+class Ordinal(Family):
+    def levels(self, measured: pd.Series, response: str) -> list[Any]:
+        if measured.dtype == "category" and not measured.cat.ordered:
+            raise DataError(
+                f"The order of the labels of `{response}` is unknown. Use numbers, or "
+                "`pd.Categorical(..., categories=[...], ordered=True)`."
+            )
+        if not 3 <= measured.nunique() <= MAX_LEVELS:
+            raise DataError(f"`{response}` has {measured.nunique()} levels; 3 to {MAX_LEVELS} work.")
+        return _levels(measured)
+
+    def coords(self, marker: str, levels: list[Any]) -> dict[str, list[Any]]:
+        return {f"{marker}_level": levels[1:-1]}
+
+
+def _levels(measured: pd.Series) -> list[Any]:
+    return measured.astype("category").cat.remove_unused_categories().cat.categories.tolist()
 
 
 def _is_count(y: Array) -> Array:
@@ -83,7 +134,7 @@ def _binary_variance(m: Array) -> Array:
 
 def _continuous() -> list[Family]:
     return [
-        Family(
+        Gaussian(
             lambda m, sigma: pm.Normal.dist(m, sigma),
             {"sigma": RESIDUAL_SD},
             mean=lambda m, sigma: m,
@@ -119,7 +170,7 @@ def _continuous() -> list[Family]:
             working=logit,
             name="beta",
         ),
-        Family(
+        Hurdle(
             lambda m, sigma, zero: pm.HurdleLogNormal.dist(1 - zero, m, sigma),
             {"sigma": RESIDUAL_SD, "zero": pm.Beta.dist(1, 1)},
             mean=lambda m, sigma, zero: (1 - zero) * np.exp(m + sigma**2 / 2),
@@ -176,8 +227,11 @@ def _exceedances(m: Array, gaps: Array) -> Array:
 
 
 def _categorical() -> list[Family]:
+    binomial = partial(
+        Family, allows=_is_count, support="a count", rough=_logistic, working=_linearised_logit
+    )
     return [
-        Family(
+        Bernoulli(
             lambda m: pm.Bernoulli.dist(logit_p=m),
             mean=expit,
             variance=_binary_variance,
@@ -187,17 +241,13 @@ def _categorical() -> list[Family]:
             working=_linearised_logit,
             name="bernoulli",
         ),
-        Family(
+        binomial(
             lambda m, trials: pm.Binomial.dist(trials, logit_p=m),
             mean=lambda m, trials: trials * expit(m),
             variance=lambda m, trials: trials * _binary_variance(m),
-            allows=_is_count,
-            support="a count",
-            rough=_logistic,
-            working=_linearised_logit,
             name="binomial",
         ),
-        Family(
+        binomial(
             lambda m, trials, precision: pm.BetaBinomial.dist(
                 precision * pt.sigmoid(m), precision * pt.sigmoid(-m), trials
             ),
@@ -206,13 +256,9 @@ def _categorical() -> list[Family]:
             variance=lambda m, trials, precision: (
                 trials * _binary_variance(m) * (trials + precision) / (1 + precision)
             ),
-            allows=_is_count,
-            support="a count",
-            rough=_logistic,
-            working=_linearised_logit,
             name="beta_binomial",
         ),
-        Family(
+        Ordinal(
             lambda m, gaps: pm.OrderedLogistic.dist(m, pt.concatenate([[0.0], gaps.cumsum()])),
             {"gaps": pm.HalfNormal.dist(5)},
             mean=lambda m, gaps: _exceedances(m, gaps).sum(axis=1),

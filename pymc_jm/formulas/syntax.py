@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -10,33 +10,15 @@ from typing import Self
 from pymc_jm.errors import FormulaError
 from pymc_jm.formulas import functions, grammar
 from pymc_jm.formulas.expressions import column_names, columns_of, evaluating, value_of
-from pymc_jm.formulas.grammar import (
-    Call,
-    Literal,
-    Name,
-    Tree,
-    is_call,
-    parse,
-    parse_formula,
-    unparse,
-    walk,
-)
+from pymc_jm.formulas.grammar import Call, Literal, Name, Tree, is_call, parse, unparse, walk
 from pymc_jm.formulas.options import Marker, check_choice
+
+type Names = Collection[str]
+type Formula = MarkerFormula | EventFormula
 
 RESERVED = {*grammar.CONSTANTS, *functions.CONSTANTS}
 RESPELT = {"^": "**", "splines::": "", "survival::": "", "stats::": "", "base::": ""}
 ALGEBRA = "+", "-", "*", ":", "/", "**", "%in%"
-ASSOCIATION_OPTIONS = {
-    "value": ("lag",),
-    "slope": ("lag",),
-    "acceleration": ("lag",),
-    "change": ("lag", "window"),
-    "area": ("lag", "window", "half_life"),
-    "average": ("lag", "window"),
-    "shared": (),
-    "sd": ("lag",),
-    "frailty": (),
-}
 
 
 def normalised(formula: object, columns: Iterable[str]) -> str:
@@ -199,13 +181,12 @@ class MarkerFormula:
 
 def parse_marker(marker: Marker, columns: Collection[str]) -> MarkerFormula:
     formula = normalised(marker.formula, columns)
-    response, right = parse_formula(formula)
+    response, right = grammar.parse_formula(formula)
     mean, found = _parse_terms(right, "offset")
     if not mean.random:
         raise FormulaError(f"{formula!r} has no random effects. Add them as `(1 | id)` or `(t | id)`.")
-    by_row = (
-        {"offset": " + ".join(f"({unparse(x)})" for x in found["offset"])} if found["offset"] else {}
-    )
+    offset = " + ".join(f"({unparse(x)})" for x in found["offset"])
+    by_row = {"offset": offset} if offset else {}
     for option in "trials", "lower", "upper":
         if (given := getattr(marker, option)) is not None:
             by_row[option] = unparse(parse(normalised(str(given), columns)))
@@ -246,18 +227,18 @@ class Association:
 
     @property
     def label(self) -> str:
-        options = {name: getattr(self, name) for name in ASSOCIATION_OPTIONS[self.kind]}
+        options = {"lag": self.lag, "window": self.window, "half_life": self.half_life}
         given = "".join(f", {name}={x:g}" for name, x in options.items() if 0 < x < math.inf)
         return f"{self.kind}({self.marker}{given})"
 
 
-def _parse_association(call: Call, markers: Collection[str], events: Collection[str]) -> Association:
+def _parse_association(call: Call, options: Names, markers: Names, events: Names) -> Association:
     kind, marker = call.function, ", ".join(map(grammar.label, call.arguments)).strip("'\"")
     what, choices = ("event", events) if kind == "frailty" else ("marker", markers)
     check_choice(f"{what} in {kind}():", marker, choices)
     values = {}
     for name, tree in call.keywords:
-        check_choice(f"option of {kind}():", name, ASSOCIATION_OPTIONS[kind])
+        check_choice(f"option of {kind}():", name, options)
         with evaluating(unparse(call)):
             value = None if columns_of(tree) else value_of(tree, {}, {})
         if not (isinstance(value, int | float) and 0 <= value < 1e100 and (value or name == "lag")):
@@ -265,8 +246,6 @@ def _parse_association(call: Call, markers: Collection[str], events: Collection[
                 f"`{name}` of {kind}({marker}) must be a positive number, not {unparse(tree)!r}."
             )
         values[name] = float(value)
-    if kind == "change" and "window" not in values:
-        raise FormulaError(f"Say over how long, as in `change({marker}, window=1)`.")
     return Association(kind, marker, **values)
 
 
@@ -351,9 +330,10 @@ def _outcome(left: Tree) -> tuple[str | None, str | None, str, str]:
     return start, None, given[-2], given[-1]
 
 
-def parse_event(formula: str, markers: Collection[str], events: Collection[str]) -> EventFormula:
-    source = _with_quoted_names(formula, [*markers, *events])
-    left, right = parse_formula(source)
+def parse_event(formula: str, kinds: Mapping[str, Names], markers: Names, events: Names) -> EventFormula:
+    """`kinds` holds the options of each kind of association."""
+    source = _with_quoted_names(formula, kinds, [*markers, *events])
+    left, right = grammar.parse_formula(source)
     outcome = _outcome(left)
     associations: dict[str, Association] = {}
     transforms: dict[str, Tree] = {}
@@ -362,9 +342,9 @@ def parse_event(formula: str, markers: Collection[str], events: Collection[str])
     def with_labels(tree: Tree) -> Tree:
         if not isinstance(tree, Call):
             return tree
-        if tree.function not in ASSOCIATION_OPTIONS:
+        if tree.function not in kinds:
             return tree.mapped(with_labels)
-        association = _parse_association(tree, markers, events)
+        association = _parse_association(tree, kinds[tree.function], markers, events)
         associations[association.label] = association
         written[source[slice(*tree.span)]] = association.label
         return Name(association.label, is_quoted=True)
@@ -392,7 +372,7 @@ def parse_event(formula: str, markers: Collection[str], events: Collection[str])
     return EventFormula(formula, *outcome, terms, strata, associations, transforms, cluster)
 
 
-def _with_quoted_names(formula: str, names: Iterable[str]) -> str:
+def _with_quoted_names(formula: str, kinds: Names, names: Names) -> str:
     """A submodel's name needs no backticks in an association, even as `value(serum bili)`."""
-    calls, known = "|".join(ASSOCIATION_OPTIONS), "|".join(map(re.escape, names))
+    calls, known = "|".join(kinds), "|".join(map(re.escape, names))
     return re.sub(rf"(?<![\w.])({calls})\s*\(\s*({known})\s*(?=[,)])", r"\1(`\2`", formula)

@@ -1,17 +1,19 @@
 """Centres or studies: a grouping above the subject, whose effects are population parameters."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from pymc_jm.data.cohort import Cohort
-from pymc_jm.data.design import Design
+from pymc_jm.data.design import Design, coefficient_spreads
 from pymc_jm.data.tables import Table, as_labels
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.formulas.syntax import RandomTerm
+from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
 from pymc_jm.ops.columns import Column
 from pymc_jm.ops.likelihood_kernels import BY_CLUSTER
+from pymc_jm.ops.whitened import PartlyCentredNormal
 
 MAX_CLUSTERS = 500
 
@@ -32,7 +34,7 @@ class Clusters:
                     f"Column {column!r} has {len(self.labels)} groups; 2 to {MAX_CLUSTERS} work."
                 )
 
-    def owners(self, cohort: Cohort, subject: np.ndarray) -> np.ndarray:
+    def membership(self, cohort: Cohort, subject: np.ndarray) -> np.ndarray:
         """A row of subjects, and then one of their clusters if there are any."""
         if not self.columns:
             return subject[None]
@@ -47,10 +49,10 @@ class ClusterEffects:
     """One submodel's independent normal effects for each cluster, as a (term, cluster) parameter."""
 
     def __init__(
-        self, terms: Sequence[RandomTerm], rows: Table, clusters: Clusters, splines: Mapping[str, dict]
+        self, name: str, terms: Sequence[RandomTerm], rows: Table, clusters: Clusters, splines: Named
     ) -> None:
         self.designs = [Design(term.terms, rows, splines) for term in terms]
-        self._count = len(clusters.labels)
+        self._clusters, self._subject = clusters, rows.subject
         for term, design in zip(terms, self.designs, strict=True):
             if term.correlated and len(design.labels) > 1:
                 raise FormulaError(
@@ -59,12 +61,21 @@ class ClusterEffects:
                 )
         self.labels = [label for design in self.designs for label in design.labels]
         self.matrix = np.hstack([np.zeros((len(rows.subject), 0)), *(d.matrix for d in self.designs)])
-        self.size = len(self.labels) * self._count
+        by_term = {f"{name}_cluster_term": self.labels}
+        self.sd = Parameter(f"{name}_cluster_sd", by_term, "cluster sd({})", positive=True)
+        self.effects = Parameter(f"{name}_cluster", by_term | {"cluster": clusters.labels.tolist()})
+        self.parameters = [self.effects] if terms else []
 
     def columns(self, design: Iterable[np.ndarray], first: int, factor: int) -> Iterator[Column]:
         for j, values in enumerate(design):
-            yield Column(values, factor, first + j * self._count, BY_CLUSTER)
+            yield Column(values, factor, first + j * len(self._clusters.labels), BY_CLUSTER)
 
-    def information(self, cluster: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Roughly each effect's, if the rows have these clusters and precisions."""
-        return np.array([np.bincount(cluster, weights * x**2, self._count) for x in self.matrix.T])
+    def add_parameters(self, priors: Priors, cohort: Cohort, weights: np.ndarray, spread: float) -> None:
+        """`weights` are roughly the rows' precisions, and `spread` the size of the linear predictor."""
+        if not self.parameters:
+            return
+        sd = priors.half_normal(self.sd, coefficient_spreads(self.matrix, spread))
+        _, cluster = self._clusters.membership(cohort, self._subject)
+        sums = [np.bincount(cluster, weights * x**2, len(self._clusters.labels)) for x in self.matrix.T]
+        information = hyperparameter(f"{self.effects.name}_information", sums)
+        self.effects.random(PartlyCentredNormal, sd[:, None], information)

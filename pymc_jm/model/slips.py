@@ -21,20 +21,14 @@ type Array = np.ndarray
 CHANCE = 1e-4  # a pattern that is likelier than this in a sound table is not reported
 MISSING_CODE = re.compile(r"-?(9{2,}(\.9+)?|99+8|888+)")
 MISSING_LABELS = {"unknown", "unk", "missing", "na", "n/a", "nan", "null", "not known", ".", "?", "-"}
-CENSORING_NAME = re.compile(
-    r"(.*[_.])?(cnsr|censored)([_.].*)?"
-)  # in R's data, `cens` often marks events
+CENSORING_NAME = re.compile(r"(.*[_.])?(cnsr|censored)([_.].*)?")  # in R, `cens` often marks events
 UNIT_RATIO = 3  # the least between two units of time is 4.3, from weeks to months
 MAX_CARRIED_BACK = 0.05  # of the time at risk
 
 
 def warn_of_slips(spec: Specification) -> None:
-    messages = [
-        *_two_clocks(spec),
-        *_missing_codes(spec),
-        *_carried_back(spec),
-        *_lost_transitions(spec),
-    ]
+    messages = [*_two_clocks(spec), *_missing_codes(spec), *_carried_back(spec)]
+    messages += _lost_transitions(spec)
     for marker in spec.markers.values():
         messages += _repeated_visits(marker, spec)
     for event in spec.events.values():
@@ -86,7 +80,7 @@ def missing_codes(values: Array) -> Array:
 
 def _missing_codes(spec: Specification) -> Iterator[str]:
     statuses = {column for event in spec.events.values() for column in event.status_columns}
-    tables = [spec.cohort.subjects, spec.cohort.visits, *(e.spells.rows for e in spec.events.values())]
+    tables = [spec.cohort.subjects, spec.cohort.visits, *(own.rows for own in spec.spells.values())]
     seen = set(statuses) | set(spec.clusters.columns) | spec.factor_columns
     for table in tables:
         for column, values in table.frame.select_dtypes(float).items():
@@ -179,15 +173,13 @@ def _no_last_interval(event: EventModel) -> Iterator[str]:
 
 
 def _lost_transitions(spec: Specification) -> Iterator[str]:
-    course = spec.course
-    if not course.is_multistate:
-        return
-    spells = {name: event.spells for name, event in spec.events.items()}
-    for name, (state, _) in course.moves.items():
-        stayed = [
-            own.subject[own.stop > own.start] for n, own in spells.items() if course.moves[n][0] == state
-        ]
-        arrived = [own.subject[own.happened] for n, own in spells.items() if course.moves[n][1] == state]
+    process, spells = spec.process, spec.spells
+    for name in process.transitions:
+        state, _ = process.moves[name]
+        leaving = [own for n, own in spells.items() if process.moves[n][0] == state]
+        stayed = [own.subject[own.stop > own.start] for own in leaving]
+        entering = [own for n, own in spells.items() if process.moves[n][1] == state]
+        arrived = [own.subject[own.happened] for own in entering]
         arrivals = np.unique(np.concatenate([np.zeros(0, dtype=int), *arrived]))
         lost = np.setdiff1d(np.concatenate(stayed), spells[name].subject)
         # A few may arrive on their last day.
@@ -196,7 +188,7 @@ def _lost_transitions(spec: Specification) -> Iterator[str]:
         if len(lost):
             yield (
                 f"The table of {name!r} has no row for {len(lost)} subjects who were in state "
-                f"{course.states[state]!r}, such as {spec.ids[lost[:5]].tolist()}, so their time at "
+                f"{process.states[state]!r}, such as {spec.ids[lost[:5]].tolist()}, so their time at "
                 "risk is lost. Give each a row for its stay, censored unless it left this way."
             )
 
@@ -212,9 +204,8 @@ def _carried_back(spec: Specification) -> Iterator[str]:
 
 def warn_if_far_outside(new: Table, fitted: pd.DataFrame) -> None:
     """A prediction follows any number, so one that was mistyped would give a confident risk."""
-    for column in new.frame.select_dtypes(float).columns.intersection(
-        fitted.select_dtypes(float).columns
-    ):
+    numeric = fitted.select_dtypes(float).columns
+    for column in new.frame.select_dtypes(float).columns.intersection(numeric):
         low, high = fitted[column].min(), fitted[column].max()
         margin = 2 * (high - low) if fitted[column].nunique() > 2 else 0
         values = new.frame[column]

@@ -6,21 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from pymc_jm.data.course import Course, entry_times
 from pymc_jm.data.follow_up import ROUNDING
-from pymc_jm.data.reading import read_cohort
+from pymc_jm.data.process import entry_times, event_process
+from pymc_jm.data.reading import Tables, check_labels, read_cohort
 from pymc_jm.data.tables import joined_by_marker
 from pymc_jm.data.ties import Grouping, find_grouping
 from pymc_jm.density.target import MAX_EFFECTS
 from pymc_jm.errors import DataError, FormulaError
-from pymc_jm.formulas.expressions import columns_of
+from pymc_jm.formulas.expressions import columns_of, tested_for_missing
 from pymc_jm.formulas.functions import AS_FACTOR
 from pymc_jm.formulas.grammar import is_call, walk
 from pymc_jm.formulas.options import Event, Marker, check_choice, check_kind
-from pymc_jm.formulas.syntax import EventFormula, MarkerFormula, normalised, parse_event, parse_marker
+from pymc_jm.formulas.syntax import (
+    Formula,
+    normalised,
+    parse_event,
+    parse_marker,
+)
 from pymc_jm.model.clusters import Clusters
-from pymc_jm.model.hazard.events import EventModel, Links
+from pymc_jm.model.hazard.associations import ASSOCIATIONS, Links
+from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.longitudinal.markers import MarkerModel, choose_family
+from pymc_jm.model.priors import Parameter
 
 
 def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
@@ -34,7 +41,7 @@ def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
     return {name: v if isinstance(v, kind) else kind(v) for name, v in given.items()}  # type: ignore[call-arg]
 
 
-def _subject_column(formulas: Sequence[MarkerFormula | EventFormula], subject: str | None) -> str:
+def _subject_column(formulas: Sequence[Formula], subject: str | None) -> str:
     terms = [term for formula in formulas for side in formula.sides for term in side.random]
     outer = {term.within for term in terms}
     if inside := [term.group for term in terms if subject and term.within == subject]:
@@ -77,58 +84,52 @@ class Specification:
         check_choice("`after_follow_up`", after_follow_up, ["error", "drop"])
         check_choice("`effects_at`", effects_at, ["entry", "origin"])
 
-        tables = {"visits": visits} | ({} if subjects is None else {"subjects": subjects})
-        tables |= {f"{name} data": e.data for name, e in event_options.items() if e.data is not None}
-        every = [*tables.values(), *(visits.values() if isinstance(visits, Mapping) else [])]
+        intervals = {name: e.data for name, e in event_options.items() if e.data is not None}
+        by_marker = visits.values() if isinstance(visits, Mapping) else [visits]
+        every = *by_marker, subjects, *intervals.values()
         columns = [str(column) for table in every for column in getattr(table, "columns", [])]
-        marker_formulas = {
-            name: parse_marker(marker, columns) for name, marker in marker_options.items()
-        }
+        kinds = {name: kind.options for name, kind in ASSOCIATIONS.items()}
+        marker_formulas = {name: parse_marker(m, columns) for name, m in marker_options.items()}
         event_formulas = {
-            name: parse_event(normalised(event.formula, columns), marker_options, event_options)
+            name: parse_event(normalised(event.formula, columns), kinds, marker_options, event_options)
             for name, event in event_options.items()
         }
         self.subject = _subject_column([*marker_formulas.values(), *event_formulas.values()], subject)
         marker_formulas = {name: f.of_subject(self.subject) for name, f in marker_formulas.items()}
         event_formulas = {name: f.of_subject(self.subject) for name, f in event_formulas.items()}
-        families = {
-            name: choose_family(name, marker_options[name].family, f)
-            for name, f in marker_formulas.items()
-        }
-        if isinstance(visits, Mapping):
-            tables["visits"] = joined_by_marker(visits, marker_options, self.subject)
-        self.course = Course(event_options, event_formulas)
-        if effects_at == "origin" and any(map(self.course.has_history, event_options)):
+        formulas: list[Formula] = [*marker_formulas.values(), *event_formulas.values()]
+        families = {n: choose_family(n, marker_options[n].family, f) for n, f in marker_formulas.items()}
+        self.process = process = event_process(event_options, event_formulas)
+        if effects_at == "origin" and any(kind.has_history for kind in process.kinds.values()):
             raise FormulaError(
-                "`effects_at='origin'` needs each subject's course before entry, which recurrent events "
+                "`effects_at='origin'` needs each subject's path before entry, which recurrent events "
                 "and transitions leave unknown."
             )
+
+        if isinstance(visits, Mapping):
+            visits = joined_by_marker(visits, marker_options, self.subject)
+        elif visits is None:
+            raise DataError("`visits` must be a pandas or Polars DataFrame, not None.")
+        expressions = [text for formula in formulas for text in formula.expressions]
+        tables = Tables(visits, subjects, intervals, self.subject, tested_for_missing(expressions))
+        check_labels(expressions, tables.raw.values())
         self.cohort, spells, self.late_visits = read_cohort(
-            marker_formulas,
-            event_formulas,
-            self.course,
-            tables,
-            time=time,
-            subject=self.subject,
-            drop_late=after_follow_up == "drop",
+            marker_formulas.values(), process, tables, time, drop_late=after_follow_up == "drop"
         )
         self.ids = self.cohort.subjects.ids
         self.entry = entry_times(spells, len(self.ids))
         if "grouping" in chosen:
             self.grouping = Grouping(**chosen["grouping"])
         else:
-            exact = [
-                n for n, f in event_formulas.items() if f.earliest or event_options[n].ties == "exact"
-            ]
-            self.grouping = find_grouping(spells, spells.keys() - exact, len(self.ids))
-        spells = self.course.competing_throughout(spells, len(self.ids))
+            candidates = [name for name, kind in process.kinds.items() if kind.may_be_grouped]
+            self.grouping = find_grouping(spells, candidates, len(self.ids))
+        spells = self.process.competing_throughout(spells, len(self.ids))
         spells = self.grouping.applied(spells, len(self.ids))
 
-        self.from_origin = effects_at == "origin" and any(
-            s.start[s.is_first].any() for s in spells.values()
-        )
-        sides = [side for f in [*marker_formulas.values(), *event_formulas.values()] for side in f.sides]  # type: ignore[attr-defined]
-        self.clusters = Clusters([term for side in sides for term in side.clustered], self.cohort)
+        is_delayed = any(own.start[own.is_first].any() for own in spells.values())
+        self.from_origin = effects_at == "origin" and is_delayed
+        clustered = [term for formula in formulas for side in formula.sides for term in side.clustered]
+        self.clusters = Clusters(clustered, self.cohort)
 
         self.markers: dict[str, MarkerModel] = {}
         self.effect_labels: list[str] = []
@@ -137,32 +138,22 @@ class Specification:
             self.markers[name] = marker = MarkerModel(
                 name, formula, families[name], self.cohort, self.clusters, position, first, submodels
             )
-            self.effect_labels += [
-                f"{p.name}: {label}" for p in marker.predictors for label in p.random_labels
-            ]
+            self.effect_labels += [f"{p.name}: {z}" for p in marker.predictors for z in p.random_labels]
         self.predictors = {p.name: p for marker in self.markers.values() for p in marker.predictors}
         frail = [name for name, formula in event_formulas.items() if formula.terms.random]
         self.frailties = {name: k for k, name in enumerate(frail, start=len(self.effect_labels))}
         self.effect_labels += [f"{name}: frailty" for name in frail]
-        if len(self.effect_labels) > MAX_EFFECTS:
-            raise FormulaError(
-                f"A subject can have {MAX_EFFECTS} random effects, not {len(self.effect_labels)}."
-            )
+        if len(labels := self.effect_labels) > MAX_EFFECTS:
+            raise FormulaError(f"A subject can have {MAX_EFFECTS} random effects, not {len(labels)}.")
         self.blocks = self._correlation_blocks(correlate_markers)
-        links = Links(self.predictors, self.frailties, self.clusters)
+        self.random_sd = Parameter("random_sd", {"effect": labels}, "sd({})", positive=True)
+        self.random_corr = Parameter("random_corr", {"effect": labels, "other_effect": labels})
+        links = Links(self.cohort, self.markers, self.frailties, self.clusters)
         self.events = {
-            name: EventModel(
-                name,
-                event_options[name],
-                formula,
-                spells[name],
-                self.cohort,
-                links,
-                self.from_origin,
-                submodels.get(name, {}),
-            )
-            for name, formula in event_formulas.items()
+            n: EventModel(kind, spells[n], links, self.from_origin, submodels.get(n, {}))
+            for n, kind in process.kinds.items()
         }
+        self.spells = {name: event.spells for name, event in self.events.items()}
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -181,12 +172,9 @@ class Specification:
     @property
     def factor_columns(self) -> set[str]:
         """Those whose numbers are only labels."""
-        designs = [own.fixed for own in self.predictors.values()] + [
-            e.design for e in self.events.values()
-        ]
-        nodes = (
-            node for design in designs for factor in design.factors.values() for node in walk(factor)
-        )
+        designs = [own.fixed for own in self.predictors.values()]
+        designs += [event.design for event in self.events.values()]
+        nodes = (node for design in designs for tree in design.factors.values() for node in walk(tree))
         found = {c for node in nodes if is_call(node, *AS_FACTOR) for c in columns_of(node)}
         return found.union(*(event.formula.strata for event in self.events.values()))
 
@@ -196,9 +184,8 @@ class Specification:
         columns = []
         for event in self.events.values():
             columns += event.cohort_columns
-            columns += [
-                c for source in event.associations.sources.values() for c in source.terms.columns
-            ]
+            for feature in event.associations.of_trajectories:
+                columns += feature.trajectory.terms.columns
         constant = [self.cohort.time, *self.cohort.subjects.frame]
         return [column for column in dict.fromkeys(columns) if column not in constant]
 
@@ -215,7 +202,7 @@ class Specification:
 
     def has_windows(self, rivals: Iterable[str]) -> bool:
         """Whether any of these events is known only to lie in an interval."""
-        return any(self.events[name].spells.earliest is not None for name in rivals)
+        return any(self.spells[name].earliest is not None for name in rivals)
 
     def _correlation_blocks(self, correlate_markers: bool) -> np.ndarray:
         """A number for each random effect, equal for those that may be correlated."""
@@ -239,28 +226,22 @@ class Specification:
     def covariates(self) -> list[str]:
         names = [c for marker in self.markers.values() for c in marker.formula.predictors]
         names += [c for event in self.events.values() for c in event.formula.predictors]
-        return [
-            name
-            for name in dict.fromkeys(names)
-            if name not in (self.cohort.time, *self.clusters.columns)
-        ]
+        return [c for c in dict.fromkeys(names) if c not in (self.cohort.time, *self.clusters.columns)]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """The posterior's variables that the likelihood reads."""
+        found = [self.random_sd, self.random_corr]
+        found += [p for marker in self.markers.values() for p in marker.parameters]
+        return found + [p for event in self.events.values() for p in event.parameters]
 
     @property
     def parameter_names(self) -> list[str]:
-        """The posterior's variables that the likelihood reads."""
-        names = ["random_sd", "random_corr"]
-        for name, marker in self.markers.items():
-            names += [own for predictor in marker.predictors for own in predictor.sizes]
-            names += [f"{name}_{parameter}" for parameter in marker.parameters]
-        for name, event in self.events.items():
-            names += [*event.sizes, *[f"{name}_shape"] * event.is_weibull, f"{name}_log_baseline"]
-        return list(dict.fromkeys(names))
+        return [parameter.name for parameter in self.parameters]
 
     @property
     def cause(self) -> np.ndarray:
-        return self.course.causes(
-            {name: event.spells for name, event in self.events.items()}, len(self.ids)
-        )
+        return self.process.causes(self.spells, len(self.ids))
 
     def within_follow_up(self, times: Any, what: str) -> np.ndarray:
         """The times as a vector, unless they lie where the data say nothing about the hazard."""

@@ -15,16 +15,13 @@ MAX_STATUSES = 12
 
 
 def in_words(spec: Specification, priors: Priors) -> str:
-    cohort, course, entry = spec.cohort, spec.course, spec.entry
+    cohort, entry = spec.cohort, spec.entry
     lines = [f"Joint model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}"]
     lines += [f"  visits {_range(cohort.visit_times)}; entry {_range(entry)}; exit {_range(cohort.end)}"]
     lines += ["", "Markers"]
     for marker in spec.markers.values():
         lines += _marker_lines(marker, spec)
-    lines += [
-        "",
-        "Events (competing)" if len(course.terminal) > 1 and not course.is_multistate else "Events",
-    ]
+    lines += ["", spec.process.heading]
     for event in spec.events.values():
         lines += _event_lines(event, spec)
     lines += _covariate_lines(spec)
@@ -40,17 +37,15 @@ def _range(times: np.ndarray) -> str:
 
 def _covariate_lines(spec: Specification) -> Iterator[str]:
     cohort, carried_back = spec.cohort, spec.carried_back
-    varying = [
-        c for c in spec.followed_covariates if len(cohort.history(c).changes) or c in carried_back
-    ]
+    followed = spec.followed_covariates
+    varying = [c for c in followed if len(cohort.history(c).changes) or c in carried_back]
     if varying:
         yield "\nTime-varying covariates, carried forward from visits"
     for column in varying:
         facts = f"missing at {cohort.visits.frame[column].isna().sum()} visits"
         if column in carried_back:
-            facts += "; carried back to entry for {} subjects, over {:.1%} of the time".format(
-                *carried_back[column]
-            )
+            subjects, share = carried_back[column]
+            facts += f"; carried back to entry for {subjects} subjects, over {share:.1%} of the time"
         yield f"  {column} ({facts})"
 
 
@@ -75,17 +70,10 @@ def _event_lines(event: EventModel, spec: Specification) -> Iterator[str]:
     spells, options, grouping = event.spells, event.options, spec.grouping
     facts = [f"{spells.happened.sum()} events in {len(spells.stop)} intervals at risk"]
     facts.append(f"times {_range(spells.stop[spells.happened])}")
-    if event.baseline.takes_knots:
-        facts.append(f"{len(event.baseline.knots) - 1} baseline segments")
+    facts += event.baseline.facts()
     if event.formula.strata:
         facts.append(f"{len(event.strata)} strata")
-    if options.recurrent:
-        facts.append(f"recurrent, on the {options.recurrent} clock")
-    if options.transition:
-        facts.append("from {!r} to {!r}".format(*options.transition))
-    vague = (spells.happened & ~spells.is_exact).sum()
-    if event.formula.earliest:
-        facts.append(f"{vague} known only to lie in an interval")
+    facts += event.kind.facts(spells)
     yield f"  {event.name} ({options.baseline} baseline): {event.formula.text}"
     yield f"    {'; '.join(facts)}"
     if event.name in grouping.events:
@@ -93,8 +81,8 @@ def _event_lines(event: EventModel, spec: Specification) -> Iterator[str]:
         if grouping.jitter:
             dates += f", give or take {grouping.jitter:.2g}"
         yield (
-            f"    grouped: {vague} events are tied on {dates}, so each is taken to lie in the interval "
-            "that ends there (ties='exact' turns this off)"
+            f"    grouped: {spells.is_vague.sum()} events are tied on {dates}, so each is taken to lie "
+            "in the interval that ends there (ties='exact' turns this off)"
         )
     for label, knots in event.associations.knots.items():
         yield f"    {label} at {np.round(knots, 4).tolist()}"

@@ -1,11 +1,12 @@
-"""Design matrices in the compact forms that the kernels read."""
+"""Design matrices in the compact forms that the likelihood's Ops read."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor.tensor as pt
 
-from pymc_jm.ops.likelihood_kernels import NO_EFFECT
+from pymc_jm.ops.likelihood_kernels import NO_EFFECT, Linear
 
 ONE = 0  # every parameter vector starts with the number 1
 
@@ -19,50 +20,54 @@ class Column(NamedTuple):
     effect: int = NO_EFFECT
 
 
-class LinearArrays(NamedTuple):
-    """The arguments of the `Linear` kernel, after theta and b."""
-
-    table: np.ndarray
-    multipliers: np.ndarray
-    owners: np.ndarray
-
-
-def stacked(groups: Iterable[Iterable[Column]], owners: np.ndarray) -> LinearArrays:
-    """For one sum of each group of columns."""
+def stacked(groups: Iterable[Iterable[Column]], members: np.ndarray) -> dict[str, np.ndarray]:
+    """The data of `linear_sums`, for one sum of each group of columns."""
     placed = [(column, place) for place, group in enumerate(groups) for column in group]
     table = np.array([(*column[1:], place) for column, place in placed], dtype=np.int64)
-    return LinearArrays(table, np.array([column.values.ravel() for column, _ in placed]), owners)
+    multipliers = np.array([column.values for column, _ in placed])
+    return {"table": table, "multipliers": multipliers, "members": members}
+
+
+def linear_sums(parameters: Iterable[Any], b: Any, data: Mapping[str, Any], prefix: str = "") -> Any:
+    """Of `stacked` columns, where theta is 1 and then the parameters. Graphs give a graph."""
+    pieces = [np.ones(1), *parameters]
+    if any(isinstance(piece, pt.TensorVariable) for piece in pieces):
+        theta = pt.concatenate([pt.as_tensor(piece).ravel() for piece in pieces])
+    else:
+        theta = np.concatenate(pieces, axis=None)
+    return Linear().apply(theta, b.T, *(data[prefix + f] for f in ("table", "multipliers", "members")))
+
+
+def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {prefix + field: array for field, array in arrays.items()}
 
 
 def factorise(
-    columns: Iterable[Column], owners: np.ndarray, stretch: np.ndarray, nodes: int
-) -> tuple[LinearArrays, list[np.ndarray]]:
+    columns: Iterable[Column], members: np.ndarray, stretch: np.ndarray, nodes: int
+) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
     """Write (nodes, panels) columns as multiples, one per stretch, of a few shared functions of time.
 
     Any number of straight-line markers and covariates then cost the hazard only two bases, 1 and t.
-    `owners` are the stretches', and `stretch` is each panel's.
+    `members` are the stretches', and `stretch` is each panel's.
     """
 
     def products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return np.bincount(stretch, np.einsum("kp,kp->p", left, right), owners.shape[1])
+        return np.bincount(stretch, np.einsum("kp,kp->p", left, right), members.shape[1])
 
-    bases, multipliers = [np.ones((nodes, len(stretch)))], []
-    table: list[tuple] = []
-    for values, *indices in columns:
-        if not values.any() and table:
+    bases = [np.ones((nodes, len(stretch)))]
+    by_basis: dict[int, list[Column]] = {}
+    for column in columns:
+        if not column.values.any() and by_basis:
             continue
-        tolerance = 1e-8 * np.abs(values).max(axis=0)
-        for place, basis in enumerate([*bases, values]):  # noqa: B007
-            multiplier = products(values, basis) / np.maximum(products(basis, basis), 1e-300)
-            if (np.abs(values - multiplier[stretch] * basis) <= tolerance).all():
+        tolerance = 1e-8 * np.abs(column.values).max(axis=0)
+        for place, basis in enumerate([*bases, column.values]):  # noqa: B007
+            multiplier = products(column.values, basis) / np.maximum(products(basis, basis), 1e-300)
+            if (np.abs(column.values - multiplier[stretch] * basis) <= tolerance).all():
                 break
         if place == len(bases):
-            bases.append(values)
-        table.append((*indices, place))
-        multipliers.append(multiplier)
-    order = np.argsort([row[-1] for row in table], kind="stable")
-    arrays = np.array(table, dtype=np.int64)[order], np.array([multipliers[j] for j in order])
-    return LinearArrays(*arrays, owners), bases
+            bases.append(column.values)
+        by_basis.setdefault(place, []).append(column._replace(values=multiplier))
+    return stacked([by_basis.get(place, []) for place in range(len(bases))], members), bases
 
 
 class Compressed(NamedTuple):
@@ -70,9 +75,7 @@ class Compressed(NamedTuple):
 
     design: np.ndarray  # (rank * subjects, columns)
     subject: np.ndarray
-    y: np.ndarray  # (rank, subjects)
-    residual: np.ndarray
-    visits: np.ndarray
+    sums: dict[str, np.ndarray]  # y, as (rank, subjects); and each subject's residual and visits
 
 
 def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: int) -> Compressed:
@@ -94,7 +97,6 @@ def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: i
         short_y[: left.shape[2], who] = rotated[..., 0].T
         residual[who] = ((y[rows, None] - left @ rotated) ** 2).sum(axis=(1, 2))
         rank = max(rank, kept.sum(axis=1).max())
-    owner = np.tile(np.arange(subjects), rank)
-    return Compressed(
-        np.vstack(list(short[:rank])), owner, short_y[:rank], residual, count.astype(float)
-    )
+    subject = np.tile(np.arange(subjects), rank)
+    sums = {"y": short_y[:rank], "residual": residual, "visits": count.astype(float)}
+    return Compressed(np.vstack(list(short[:rank])), subject, sums)

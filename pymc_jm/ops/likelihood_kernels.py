@@ -18,51 +18,51 @@ _TAYLOR = tuple(1 / np.cumprod(np.r_[1.0, 1:11])[::-1])
 
 
 @njit(**JIT)
-def linear(theta: Array, b: Array, table: Array, multipliers: Array, owners: Array) -> Array:
+def linear(theta: Array, b: Array, table: Array, multipliers: Array, members: Array) -> Array:
     """Sums of columns. Row j of `table` is (left, right, effect, place), and adds to out[place]
 
     theta[left] * theta[right] * multipliers[j] * b[effect, subject].
 
-    `owners` holds the subjects, then any clusters. An effect BY_CLUSTER adds the cluster to `right`.
+    `members` holds subjects, then any clusters. An effect BY_CLUSTER adds the cluster to `right`.
     The table's last row has the last place.
     """
-    out = np.zeros((table[-1, 3] + 1, owners.shape[1]))
+    out = np.zeros((table[-1, 3] + 1, members.shape[1]))
     for j in range(len(table)):
         left, right, effect, place = table[j, 0], table[j, 1], table[j, 2], table[j, 3]
         weight = theta[left] * theta[right]
         if effect == NO_EFFECT:
-            for i in range(owners.shape[1]):
+            for i in range(members.shape[1]):
                 out[place, i] += weight * multipliers[j, i]
         elif effect == BY_CLUSTER:
-            for i in range(owners.shape[1]):
-                out[place, i] += theta[left] * theta[right + owners[1, i]] * multipliers[j, i]
+            for i in range(members.shape[1]):
+                out[place, i] += theta[left] * theta[right + members[1, i]] * multipliers[j, i]
         else:
-            for i in range(owners.shape[1]):
-                out[place, i] += weight * multipliers[j, i] * b[effect, np.uint64(owners[0, i])]
+            for i in range(members.shape[1]):
+                out[place, i] += weight * multipliers[j, i] * b[effect, np.uint64(members[0, i])]
     return out
 
 
 @njit(**JIT)
 def linear_gradient(
-    bar: Array, theta: Array, b: Array, table: Array, multipliers: Array, owners: Array
+    bar: Array, theta: Array, b: Array, table: Array, multipliers: Array, members: Array
 ) -> tuple[Array, Array]:
     theta_bar, b_bar = np.zeros(len(theta)), np.zeros(b.shape)
     for j in range(len(table)):
         left, right, effect, place = table[j, 0], table[j, 1], table[j, 2], table[j, 3]
         weight, weight_bar = theta[left] * theta[right], 0.0
         if effect == NO_EFFECT:
-            for i in range(owners.shape[1]):
+            for i in range(members.shape[1]):
                 weight_bar += bar[place, i] * multipliers[j, i]
         elif effect == BY_CLUSTER:
-            for i in range(owners.shape[1]):
-                own, share = right + owners[1, i], bar[place, i] * multipliers[j, i]
+            for i in range(members.shape[1]):
+                own, share = right + members[1, i], bar[place, i] * multipliers[j, i]
                 theta_bar[left] += share * theta[own]
                 theta_bar[own] += share * theta[left]
         else:
-            for i in range(owners.shape[1]):
-                owner, share = np.uint64(owners[0, i]), bar[place, i] * multipliers[j, i]
-                weight_bar += share * b[effect, owner]
-                b_bar[effect, owner] += share * weight
+            for i in range(members.shape[1]):
+                subject, share = np.uint64(members[0, i]), bar[place, i] * multipliers[j, i]
+                weight_bar += share * b[effect, subject]
+                b_bar[effect, subject] += share * weight
         theta_bar[left] += weight_bar * theta[right]
         theta_bar[right] += weight_bar * theta[left]
     return theta_bar, b_bar

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_jm.data.cohort import Cohort
-from pymc_jm.data.course import Course
 from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.process import EventProcess
 from pymc_jm.data.tables import Table
 from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.longitudinal.markers import MarkerModel, without_limits
-from pymc_jm.model.terms import event_sums, row_arguments, row_data
+from pymc_jm.model.terms import row_arguments, row_data
 from pymc_jm.prediction.transitions import occupy
 
 type Values = Mapping[str, np.ndarray]
@@ -25,10 +25,9 @@ class Observations:
 
     def moments(self, values: Values, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance, as if there were no detection limits."""
-        family, (m, arguments) = self._marker.family, row_arguments(self._marker, values, b, self._data)
-        return family.mean(m, **without_limits(arguments)), family.variance(
-            m, **without_limits(arguments)
-        ) + 0 * m
+        m, arguments = row_arguments(self._marker, values, b, self._data)
+        family, arguments = self._marker.family, without_limits(arguments)
+        return family.mean(m, **arguments), np.broadcast_to(family.variance(m, **arguments), m.shape)
 
     def draw(self, values: Values, b: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self._marker.draw(*row_arguments(self._marker, values, b, self._data), rng)
@@ -43,7 +42,7 @@ class Exposure:
         self._data = event.arrays(cohort, event_free, np.arange(count), count, refinement)
 
     def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
-        return -event_sums(self._event, values, b, self._data)
+        return -self._event.sums(values, b, self._data)
 
 
 class Outlook(NamedTuple):
@@ -56,16 +55,15 @@ class Outlook(NamedTuple):
     occupation: np.ndarray | None = None  # (state, subject, step), in a multi-state model
 
 
-def outlook(course: Course, exposures: np.ndarray, state: np.ndarray) -> Outlook:
+def outlook(process: EventProcess, exposures: np.ndarray, state: np.ndarray) -> Outlook:
     """From (event, subject, step) exposures, and the state that each subject starts in."""
-    if course.is_multistate:
-        flows, occupation = occupy(
-            exposures, np.array(list(course.moves.values())), state, len(course.states)
-        )
-        survival = occupation[~np.isin(course.states, course.endings)].sum(axis=0)
+    if process.transitions:
+        moves = np.array(list(process.moves.values()))
+        flows, occupation = occupy(exposures, moves, state, len(process.states))
+        survival = occupation[~np.isin(process.states, process.endings)].sum(axis=0)
         exits = -np.diff(np.log(np.maximum(survival, 1e-300)), axis=1, prepend=0.0)
         return Outlook(flows.cumsum(axis=2), survival, exits, [survival] * len(flows), occupation)
-    is_terminal, risk = np.isin(list(course.moves), list(course.terminal)), np.empty_like(exposures)
+    is_terminal, risk = np.isin(list(process.moves), list(process.terminal)), np.empty_like(exposures)
     risk[is_terminal], survival = incidence(terminal := exposures[is_terminal])
     exits, waiting = terminal.sum(axis=0), [survival] * len(risk)
     for k in np.flatnonzero(~is_terminal):  # the next recurrence competes with the endings alone

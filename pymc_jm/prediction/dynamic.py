@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_jm.data.cohort import SubjectTimes
 from pymc_jm.errors import DataError
 from pymc_jm.formulas.syntax import Association
-from pymc_jm.model.hazard.associations import association_design
+from pymc_jm.model.hazard.associations import ASSOCIATIONS
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.terms import predicted
 from pymc_jm.prediction.curves import Exposure, Observations, Outlook, Values, first_passage, outlook
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.predictor import Predictor, Quantities
@@ -28,19 +28,15 @@ def forecast(
     ]
     shape = len(parts), len(edges), -1
     return lambda values, b: outlook(
-        spec.course, np.reshape([part(values, b) for part in parts], shape), state
+        spec.process, np.reshape([part(values, b) for part in parts], shape), state
     )
 
 
 def time_grid(spec: Specification, times: np.ndarray, last: float) -> np.ndarray:
     """Equal steps up to `last`, the times, and the knots that mark where a baseline changes fast."""
     grid = np.linspace(spec.time_zero, spec.cohort.end.max(), STEPS + 1)
-    for event in spec.events.values():
-        knots = event.baseline.knots
-        is_close = np.diff(knots) < 2 * (grid.max() - spec.time_zero) / STEPS
-        grid = np.r_[grid, np.linspace(knots[:-1][is_close], knots[1:][is_close], 3).ravel()]
-        if event.is_weibull:
-            grid = np.r_[grid, knots[-1] / STEPS / 4.0 ** np.arange(1, 5)]
+    step = (grid[-1] - grid[0]) / STEPS
+    grid = np.concatenate([grid, *(event.baseline.finer_than(step) for event in spec.events.values())])
     grid = grid[grid >= spec.time_zero]
     return np.union1d(grid[grid <= last], times)
 
@@ -84,8 +80,7 @@ def predict_event(
     dims = {"risk": ("event", "time"), "survival": ("time",), "restricted_mean": ("time",), "median": ()}
     dims["occupation"] = "state", "time"
     arrays = {n: (("subject", *dims[n]), a) for n, a in predictor.stacked(histories, prepare).items()}
-    coords = {"subject": histories.ids.tolist(), "event": list(spec.events), "time": times}
-    coords |= {"state": spec.course.states} if spec.course.is_multistate else {}
+    coords = {"subject": histories.ids.tolist(), "time": times, **spec.process.coords}
     return predictor.dataset(arrays, **coords, landmark=("subject", landmark))
 
 
@@ -94,17 +89,10 @@ def trajectories(
 ) -> Callable[..., np.ndarray]:
     """A function that gives the (subject, marker, time) values or slopes."""
     cohort, (subject, time) = batch.cohort, _everyone_at(batch, times)
-    parts = {
-        m.mean: m.mean.arrays(
-            association_design(Association(kind, name), m.mean, cohort, subject, time, time),
-            cohort,
-            subject,
-        )._asdict()
-        for name, m in spec.markers.items()
-    }
-    return lambda values, b: _by_marker(
-        [predicted(mean, values, b, data) for mean, data in parts.items()], len(b)
-    )
+    at = SubjectTimes(cohort, subject, time, time)
+    features = [ASSOCIATIONS[kind](Association(kind, n), m.mean) for n, m in spec.markers.items()]
+    parts = {feature: feature.arrays(at) for feature in features}
+    return lambda values, b: _by_marker([f(values, b, data) for f, data in parts.items()], len(b))
 
 
 def _everyone_at(batch: Histories, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -162,6 +150,6 @@ def mean_risk(predictor: Predictor, histories: Histories, times: np.ndarray) -> 
         ahead = forecast(spec, batch, np.tile(grid, (len(chosen), 1)), batch.state(batch.cohort.end))
         return lambda values, b: {"risk": ahead(values, b).risk.transpose(1, 0, 2)}
 
-    ending = np.array([spec.course.terminal.get(name, -1) for name in spec.events])
-    leads_to = ending == np.arange(len(spec.course.endings))[:, None]
+    ending = np.array([spec.process.terminal.get(name, -1) for name in spec.events])
+    leads_to = ending == np.arange(len(spec.process.endings))[:, None]
     return leads_to @ predictor.averaged(histories, prepare)["risk"][..., wanted]

@@ -106,7 +106,7 @@ def draw_event_times(
     return times
 
 
-def draw_course(
+def draw_paths(
     spec: Specification,
     batch: Histories,
     at_risk: Mapping[str, Spells],
@@ -115,16 +115,16 @@ def draw_course(
     rng: np.random.Generator,
 ) -> dict[str, Spells]:
     """Some events' spells, one event after another, until an ending or the cohort's `end`."""
-    course, end = spec.course, batch.cohort.end
+    process, end = spec.process, batch.cohort.end
     now, state, pieces = batch.entry, batch.state(batch.entry), []
-    to = np.array([course.moves[name][1] for name in at_risk])
+    to = np.array([process.moves[name][1] for name in at_risk])
     for _ in range(MAX_EVENTS):
         rows = {}
         for name, own in at_risk.items():
             since = np.maximum(own.start, now[own.subject])
             own = replace(own, start=since, origin=None if own.origin is None else now[own.subject])
             rows[name] = until(
-                own[(state[own.subject] == course.moves[name][0]) & (since <= own.stop)], end
+                own[(state[own.subject] == process.moves[name][0]) & (since <= own.stop)], end
             )
         times = [
             draw_event_times(spec.events[name], batch.cohort, own, values, b, rng, spec.refinement)
@@ -137,6 +137,6 @@ def draw_course(
             for k, own in enumerate(ended)
         ])  # fmt: skip
         state = np.where(np.isfinite(now), to[first], -1)
-        if not np.isin(state, [course.moves[name][0] for name in at_risk]).any():
+        if not np.isin(state, [process.moves[name][0] for name in at_risk]).any():
             return dict(zip(at_risk, map(joined, zip(*pieces, strict=True)), strict=True))
     raise FormulaError(f"At these values, a subject has over {MAX_EVENTS} events. Lower the hazard.")

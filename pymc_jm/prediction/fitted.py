@@ -18,15 +18,13 @@ from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches
 def baseline_hazard(spec: Specification, posterior: xr.Dataset, times: np.ndarray) -> xr.Dataset:
     hazards = {}
     for name, event in spec.events.items():
-        log_hazard = posterior[f"{name}_log_baseline"]
-        basis = xr.DataArray(event.baseline.matrix(times), dims=("time", f"{name}_basis"))
-        log_hazard = (log_hazard * basis).sum(f"{name}_basis")
-        if event.is_weibull:
-            shape, relative = (
-                posterior[f"{name}_shape"],
-                xr.DataArray(times / event.centre["time"], dims="time"),
-            )
-            log_hazard = log_hazard + np.log(shape * relative ** (shape - 1))
+        baseline = event.baseline
+        basis = xr.DataArray(baseline.matrix(times), dims=("time", baseline.basis_dim))
+        log_hazard = (posterior[baseline.log_baseline.name] * basis).sum(baseline.basis_dim)
+        with np.errstate(divide="ignore"):
+            terms = baseline.time_terms(times, True)
+        for coefficient, term in zip(baseline.time_coefficients(posterior), terms, strict=True):
+            log_hazard = log_hazard + coefficient * xr.DataArray(term, dims="time")
         hazards[name] = xr.ufuncs.exp(log_hazard).assign_attrs(centre=str(event.centre))
     return xr.Dataset(hazards, {"time": times})
 

@@ -7,22 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pymc_jm.data.cohort import Cohort, Scenario, keys, rows_of
-from pymc_jm.data.course import Course, entry_times, last_times
-from pymc_jm.data.follow_up import (
-    ROUNDING,
-    Spells,
-    joined,
-    read_spells,
-    read_status,
-)
-from pymc_jm.data.reading import (
-    check_columns,
-    linked_tables,
-    subjects_of_long_table,
-    timed_visits,
-    with_transitions_columns,
-)
+from pymc_jm.data.cohort import Cohort, Scenario, rows_of
+from pymc_jm.data.follow_up import ROUNDING, Spells
+from pymc_jm.data.process import EventProcess, entry_times
+from pymc_jm.data.reading import Tables, check_columns, timed_visits
 from pymc_jm.data.tables import MARKER, Table, joined_by_marker, refuse_lookalikes
 from pymc_jm.errors import DataError
 from pymc_jm.formulas.expressions import column_names, evaluate
@@ -38,12 +26,12 @@ class Histories:
 
     cohort: Cohort
     spells: dict[str, Spells]
-    course: Course
+    process: EventProcess
 
     @classmethod
     def fitted(cls, spec: Specification) -> Self:
         """The fitted subjects, with all their measurements and their outcomes."""
-        return cls(spec.cohort, {name: event.spells for name, event in spec.events.items()}, spec.course)
+        return cls(spec.cohort, dict(spec.spells), spec.process)
 
     @property
     def ids(self) -> pd.Index:
@@ -54,7 +42,7 @@ class Histories:
         return entry_times(self.spells, len(self.ids))
 
     def state(self, time: np.ndarray) -> np.ndarray:
-        return self.course.state_at(self.spells, np.arange(len(self.ids)), time)
+        return self.process.state_at(self.spells, np.arange(len(self.ids)), time)
 
     def take(self, chosen: np.ndarray, ids: pd.Index | None = None) -> Self:
         """Some subjects, by position; with new `ids` they may repeat."""
@@ -68,81 +56,23 @@ class Histories:
         for name, own in self.spells.items():
             table, rows = taken(own.rows)
             spells[name] = replace(own[rows], rows=table)
-        cohort = self.cohort
-        subjects, visits = taken(cohort.subjects)[0], taken(cohort.visits)[0]
-        return replace(
-            self, cohort=Cohort(subjects, visits, cohort.time, cohort.end[chosen]), spells=spells
-        )
+        subjects, visits = taken(self.cohort.subjects)[0], taken(self.cohort.visits)[0]
+        cohort = Cohort(subjects, visits, self.cohort.time, self.cohort.end[chosen])
+        return replace(self, cohort=cohort, spells=spells)
 
     def at(self, landmark: np.ndarray) -> Self:
         """Known to have reached no ending by the landmark, with no later rows."""
         visits, subjects = self.cohort.visits, self.cohort.subjects
         visits = visits[self.cohort.visit_times <= landmark[visits.subject]]
         spells = {name: own[own.start <= landmark[own.subject]] for name, own in self.spells.items()}
-        for needed in (
-            [spells] if self.course.is_multistate else [{name: own} for name, own in spells.items()]
-        ):
-            subjects.refuse(
-                np.isinf(entry_times(needed, len(landmark))),
-                "The landmark is before entry",
-                "Choose a later one, or leave those subjects out.",
-            )
-        for name, own in spells.items():
-            limit = landmark[own.subject]
-            if not self.course.has_history(name):
-                # The last spell runs to the landmark whatever its recorded end, which is an outcome.
-                spells[name] = own.between(own.start, np.where(own.is_last, limit, own.stop))
-                continue
-            happened = own.happened & (own.stop <= limit) & (name not in self.course.terminal)
-            spells[name] = replace(own, stop=np.fmin(own.stop, limit), happened=happened, earliest=None)
-        known = replace(self, cohort=Cohort(subjects, visits, self.cohort.time, landmark), spells=spells)
-        return replace(known, spells={name: known._continued(name) for name in spells})
-
-    def _continued(self, name: str) -> Spells:
-        """With one more spell, from the last that is known to the landmark."""
-        own, landmark = self.spells[name], self.cohort.end
-        if self.course.is_multistate:
-            is_at_risk = self.state(landmark) == self.course.moves[name][0]
-            start = last_times(self.spells, len(landmark))
-            return joined(
-                [
-                    own,
-                    self.stays(
-                        name, np.flatnonzero(is_at_risk), start[is_at_risk], landmark[is_at_risk]
-                    ),
-                ]
-            )
-        if name not in self.course.recurrent:
-            return own
-        last = own[own.is_last]
-        whole = joined([own, last.between(last.stop, landmark)])
-        return whole if own.origin is None else whole.restarting()
-
-    def stays(self, name: str, subject: np.ndarray, start: np.ndarray, stop: np.ndarray) -> Spells:
-        """Event-free intervals of a transition, with any covariates of each subject's last row."""
-        own, rows = self.spells[name], self.cohort.subjects[subject]
-        columns = [column for column in self.course.predictors[name] if column in own.rows.frame]
-        frame = rows.frame[[]]
-        if columns:
-            self.cohort.subjects.refuse(
-                np.isin(self.cohort.subjects.subject, np.setdiff1d(subject, own.subject)),
-                f"{columns} of transition {name!r} will only be known once its state is entered,",
-                "Leave those subjects out, or use covariates that are known of everyone.",
-            )
-            frame = own.rows[np.searchsorted(own.subject, subject, "right") - 1].frame[columns]
-        return Spells(rows.with_frame(frame), start, stop, np.zeros(len(stop), dtype=bool))
+        known = self.process.known_at(spells, subjects, landmark)
+        return replace(self, cohort=Cohort(subjects, visits, self.cohort.time, landmark), spells=known)
 
     def steps(self, event: EventModel, start: np.ndarray, stop: np.ndarray) -> Spells:
         """(subjects, steps) intervals, each with the covariates and clock of the spell in force."""
-        own, subjects = self.spells[event.name], self.cohort.subjects
-        subject, start, stop = np.repeat(subjects.subject, start.shape[1]), start.ravel(), stop.ravel()
-        if self.course.is_multistate:
-            return self.stays(event.name, subject, start, stop)
-        problem = f"There is no interval at risk of {event.name!r}"
-        subjects.refuse(~np.isin(subjects.subject, own.subject), problem, "Leave those subjects out.")
-        latest = np.searchsorted(keys(own.subject, own.start), keys(subject, start), "right") - 1
-        steps = own[np.maximum(latest, np.searchsorted(own.subject, subject))].between(start, stop)
-        return steps if steps.origin is None else replace(steps, origin=np.minimum(steps.origin, start))
+        subjects = self.cohort.subjects
+        subject = np.repeat(subjects.subject, start.shape[1])
+        return event.kind.steps(self.spells[event.name], subjects, subject, start.ravel(), stop.ravel())
 
     def under(
         self, scenario: Mapping[str, Any], spec: Specification, start: np.ndarray, since: float
@@ -183,57 +113,48 @@ def landmarks(value: Any, ids: pd.Index, spec: Specification) -> np.ndarray:
     return times
 
 
-class NewTables:
+def _unless_empty(table: Any) -> Any:
+    return table if table is not None and len(table) else None
+
+
+class NewTables(Tables):
     """Users' tables of new subjects, read in the roles that their columns had in the fit."""
 
     def __init__(self, spec: Specification, visits: Any, subjects: Any, intervals: Any) -> None:
         self.spec = spec
-        self._responses = responses = [
-            column for marker in spec.markers.values() for column in marker.response_columns
-        ]
+        self._responses = responses = [c for m in spec.markers.values() for c in m.response_columns]
+        is_shared = MARKER in spec.cohort.visits.frame and len(set(responses)) < len(responses)
         if isinstance(visits, Mapping):
             visits = joined_by_marker(visits, spec.markers, spec.subject)
-        elif (
-            visits is not None
-            and MARKER in spec.cohort.visits.frame
-            and len(set(responses)) < len(responses)
-        ):
+        elif visits is not None and is_shared:
             raise DataError("Markers share a column, so pass `visits` as a dict with a table for each.")
-        tables = {"visits": visits, "subjects": subjects}
-        if spec.course.is_multistate and not isinstance(intervals, Mapping):
-            raise DataError(
-                "Pass `intervals` as a dict, with each transition's rows at risk by its name."
-            )
-        for name in intervals if isinstance(intervals, Mapping) else ():
+        transitions = spec.process.transitions
+        fitted_to_rows = [name for name, event in spec.events.items() if event.options.data is not None]
+        if not isinstance(intervals, Mapping):
+            if transitions:
+                raise DataError(
+                    "Pass `intervals` as a dict, with each transition's rows at risk by name."
+                )
+            intervals = dict.fromkeys(fitted_to_rows, intervals)
+        for name in intervals:
             check_choice("event in `intervals`:", name, spec.events)
-        for name, event in spec.events.items():
-            own = intervals.get(name) if isinstance(intervals, Mapping) else intervals
-            if event.options.data is not None and own is not None and len(own):
-                tables[f"{name} data"] = own
-            elif event.options.data is not None and not spec.course.is_multistate:
-                raise DataError(f"{name!r} was fitted to intervals, so pass theirs as `intervals=`.")
-        given = {name: table for name, table in tables.items() if table is not None}
-        if visits is not None and len(visits) == 0:
-            del given["visits"]
-        self.raw = linked_tables(given, spec.subject, spec.cohort.subjects.optional)
-        if spec.course.is_multistate:
-            self.raw = with_transitions_columns(self.raw, spec.cohort.subjects.frame)
-        self.ids = next(iter(self.raw.values())).ids
+        given = {name: _unless_empty(intervals.get(name)) for name in fitted_to_rows}
+        if lacking := [name for name in given if given[name] is None and name not in transitions]:
+            raise DataError(f"{lacking[0]!r} was fitted to intervals, so pass theirs as `intervals=`.")
+        fitted = spec.cohort.subjects
+        super().__init__(_unless_empty(visits), subjects, given, spec.subject, fitted.optional)
+        for column in fitted.frame:
+            self.copy_to_subjects(column, transitions)
 
-    def _by_subject(self, columns: list[str]) -> Table:
-        listed = self.raw.get("subjects") or self.raw.get("visits")
-        if listed is None:
-            raise DataError("Pass the subjects' covariates, as `subjects` or in `visits`.")
-        check_columns("the model", columns, [listed])
-        table = listed.cleaned(columns)
-        table = table if "subjects" in self.raw else subjects_of_long_table(table, columns, [])
+    def _subjects(self, columns: list[str]) -> Table:
+        table = self.by_subject(columns)
         table.require(columns)
         return table
 
     def _rows(self, event: EventModel, columns: list[str]) -> Table:
         if event.options.data is None:
-            return self._by_subject(columns)
-        if (table := self.raw.get(f"{event.name} data")) is None:  # nobody is at risk of this transition
+            return self._subjects(columns)
+        if (table := self.intervals(event.name)) is None:  # nobody is at risk of this transition
             return replace(event.spells.rows[np.arange(0)], ids=self.ids)
         check_columns(event.formula.text, columns, [table])
         return table.cleaned(columns)
@@ -241,9 +162,7 @@ class NewTables:
     def outcomes(self) -> tuple[dict[str, Spells], np.ndarray]:
         """Each event's spells, and each subject's end of follow-up."""
         events = self.spec.events.values()
-        spells = {
-            e.name: read_spells(e.name, e.formula, self._rows(e, e.formula.outcome)) for e in events
-        }
+        spells = {e.name: e.kind.read(self._rows(e, e.formula.outcome)) for e in events}
         for name, own in spells.items():
             fitted = self.spec.events[name].spells.rows.frame
             for column, labels in own.rows.frame.select_dtypes("category").items():
@@ -256,18 +175,15 @@ class NewTables:
                     f"Nobody has event {name!r}, and {column!r} has labels other than {known}",
                     "Use the labels of the fit.",
                 )
-        return spells, self.spec.course.end_of_follow_up(spells, self._by_subject([]))
+        return spells, self.spec.process.end_of_follow_up(spells, self._subjects([]))
 
     def _visits(self, landmark: np.ndarray) -> Table:
         fitted, time = self.spec.cohort.visits.frame, self.spec.cohort.time
-        table = self.raw.get("visits") or Table(
-            "visits", fitted.iloc[:0], np.zeros(0, dtype=int), self.ids
-        )
+        table = self.raw.get("visits") or replace(self.spec.cohort.visits[np.arange(0)], ids=self.ids)
         columns = [column for column in fitted if column != MARKER]
         if MARKER in table.frame:  # a marker with no rows yet brings no columns
-            table = table.with_frame(
-                table.frame.reindex(columns=table.frame.columns.union(sorted(set(self._responses))))
-            )
+            every = table.frame.columns.union(sorted(set(self._responses)))
+            table = table.with_frame(table.frame.reindex(columns=every))
         check_columns("the model", columns, [table])
         times = table.cleaned([time]).frame[time]
         # Later rows go before any check, so that nothing in them can matter.
@@ -278,27 +194,24 @@ class NewTables:
 
     def until(self, landmark: np.ndarray) -> Histories:
         """Every subject's rows up to its landmark. The outcome columns need not exist."""
-        spec, subjects = self.spec, self._by_subject(list(self.spec.cohort.subjects.frame))
+        spec, subjects = self.spec, self._subjects(list(self.spec.cohort.subjects.frame))
         warn_if_far_outside(subjects, spec.cohort.subjects.frame)
         spells = {name: self._known_spells(event, landmark) for name, event in spec.events.items()}
-        spec.course.check_paths(spells, subjects)
-        return Histories(
-            Cohort(subjects, self._visits(landmark), spec.cohort.time, landmark), spells, spec.course
-        )
+        spec.process.check_paths(spells, subjects)
+        cohort = Cohort(subjects, self._visits(landmark), spec.cohort.time, landmark)
+        return Histories(cohort, spells, spec.process)
 
     def _known_spells(self, event: EventModel, landmark: np.ndarray) -> Spells:
-        name, formula, course = event.name, event.formula, self.spec.course
-        times = [formula.start or "0", *[formula.stop] * (event.options.data is not None)]
-        status = column_names(formula.status) if name not in course.terminal else []
-        covariates = [
-            c for c in formula.predictors if c not in (*event.cohort_columns, self.spec.cohort.time)
-        ]
-        rows = self._rows(event, [*column_names(*times), *status, *covariates])
-        start = rows.numbers(evaluate(times[0], rows.frame), times[0])
-        stop = evaluate(times[1], rows.frame).to_numpy(float) if len(times) > 1 else start
-        own = Spells(rows, start, stop, np.zeros(len(start), dtype=bool))[
-            np.lexsort((start, rows.subject))
-        ]
+        name, formula = event.name, event.formula
+        entry = formula.start or "0"
+        until = None if event.options.data is None else formula.stop  # else it is an outcome
+        status = [] if name in self.spec.process.terminal else column_names(formula.status)
+        others = *event.cohort_columns, self.spec.cohort.time
+        covariates = [column for column in formula.predictors if column not in others]
+        rows = self._rows(event, [*column_names(entry, until), *status, *covariates])
+        start = rows.numbers(evaluate(entry, rows.frame), entry)
+        stop = evaluate(until, rows.frame).to_numpy(float) if until else start
+        own = Spells(rows, start, stop, np.zeros(len(start), dtype=bool)).in_order()
         own = own[own.start <= landmark[own.subject]]
         own.rows.require(covariates)
         warn_if_far_outside(own.rows, event.spells.rows.frame[covariates])
@@ -306,6 +219,5 @@ class NewTables:
         own.rows.refuse(is_wrong, f"The intervals of {name!r} overlap or lack an end", "Correct them.")
         if status and (is_over := own.stop <= landmark[own.subject]).any():
             own.rows[is_over].require(status)
-            own.happened[is_over] = read_status(name, formula.status, own.rows[is_over])
-        own = replace(own, stop=np.fmin(own.stop, landmark[own.subject]))
-        return own.restarting() if event.spells.origin is not None else own
+            own.happened[is_over] = event.kind.read_status(own.rows[is_over])
+        return event.kind.with_clock(own.censored_at(landmark))

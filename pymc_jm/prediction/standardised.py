@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_jm.data.cohort import Cohort
-from pymc_jm.data.course import Course
+from pymc_jm.data.process import EventProcess
 from pymc_jm.prediction.curves import Outlook
 from pymc_jm.prediction.dynamic import forecast, time_grid
 from pymc_jm.prediction.event_times import draw_prior_effects
@@ -41,14 +41,13 @@ def standardised_curves(predictor: Predictor, times: Array, scenario: Mapping[st
             for sign in 1, -1:
                 for name, sums in _sums(ahead(values, sign * b), presence).items():
                     total[name] = total.get(name, 0) + sums
-    curves = [_product_limit(total, spec.course) for total in totals]
+    curves = [_product_limit(total, spec.process) for total in totals]
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     arrays = {}
     for name in curves[0]:
         stacked = np.array([own[name][..., wanted] for own in curves])
         arrays[name] = DIMS[name], stacked.reshape(*shape, *stacked.shape[1:])
-    states = {"state": spec.course.states} if spec.course.is_multistate else {}
-    return predictor.dataset(arrays, event=list(spec.events), time=times, **states)
+    return predictor.dataset(arrays, time=times, **spec.process.coords)
 
 
 def _as_at_first(batch: Histories) -> Histories:
@@ -74,15 +73,15 @@ def _sums(outlook: Outlook, presence: Array) -> dict[str, Array]:
     return sums
 
 
-def _product_limit(sums: Mapping[str, Array], course: Course) -> dict[str, Array]:
+def _product_limit(sums: Mapping[str, Array], process: EventProcess) -> dict[str, Array]:
     at_risk = np.maximum(sums["at risk"], np.maximum(sums["leaving"], 1e-300))
     remaining = (1 - sums["leaving"] / at_risk).cumprod(axis=1)
     weights = np.c_[np.ones(len(remaining)), remaining[:, :-1]] / at_risk
     curves = {"risk": (weights[1:] * sums["events"]).cumsum(axis=1), "survival": remaining[0]}
     if "occupying" in sums:
-        alive = sums["occupying"] * ~np.isin(course.states, course.endings)[:, None]
+        alive = sums["occupying"] * ~np.isin(process.states, process.endings)[:, None]
         curves["occupation"] = alive * remaining[0] / np.maximum(alive.sum(axis=0), 1e-300)
-        for risk, name in zip(curves["risk"], course.moves, strict=True):
-            if name in course.terminal:
-                curves["occupation"][course.moves[name][1]] += risk
+        for risk, name in zip(curves["risk"], process.moves, strict=True):
+            if name in process.terminal:
+                curves["occupation"][process.moves[name][1]] += risk
     return curves

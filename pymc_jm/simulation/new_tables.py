@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 
 from pymc_jm.data.cohort import Cohort, keys, ranges
-from pymc_jm.data.course import last_times
 from pymc_jm.data.follow_up import Spells
+from pymc_jm.data.process import last_times
 from pymc_jm.data.tables import MARKER, Table
 from pymc_jm.errors import FormulaError
 from pymc_jm.formulas.expressions import evaluate
+from pymc_jm.formulas.families import Bernoulli
 from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.specification import Specification
-from pymc_jm.prediction.curves import Observations
-from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_course
+from pymc_jm.prediction.curves import Observations, Values
+from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_paths
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.simulation.inversion import as_columns, labels_for
-from pymc_jm.simulation.parameter_values import Values
 
 MAX_ROWS = 100_000_000
 
@@ -62,12 +62,10 @@ def simulate(
     b = NewEffects(spec, resampled).at_entry(values, rng)
     spells, end = _draw_spells(spec, resampled, censoring, values, b, rng)
     cohort = replace(resampled.cohort, end=censoring)
-    is_inspected = spec.course.is_interval_censored
-    schedule = _schedule(
-        spec, cohort, chosen, entry[chosen], censoring if is_inspected else end, visit_times
-    )
-    if is_inspected:
-        spells, end = _as_inspected(spec, spells, end, schedule, cohort)
+    # Visits go on until an interval-censored event is seen.
+    last_visit = censoring if spec.process.interval_censored else end
+    schedule = _schedule(spec, cohort, chosen, entry[chosen], last_visit, visit_times)
+    spells, end = _as_inspected(spec, spells, end, schedule, cohort)
     subjects, intervals = _outcome_tables(spec, cohort, spells)
     visits = _visit_table(spec, replace(cohort, end=end), schedule, values, b, rng)
     effects = pd.DataFrame(b, index=ids.rename(spec.subject), columns=spec.effect_labels)
@@ -83,21 +81,14 @@ def _draw_spells(
     rng: np.random.Generator,
 ) -> tuple[dict[str, Spells], np.ndarray]:
     """Each event's spells, and the ends of follow-up, for subjects who are censored at `end`."""
-    course, at_risk = spec.course, {}
+    process, cohort, entry = spec.process, fitted.cohort, fitted.entry
+    at_risk = {n: process.kinds[n].open_ended(own, cohort, entry) for n, own in fitted.spells.items()}
     spells: dict[str, Spells] = {}
-    for name, own in fitted.spells.items():
-        if course.is_multistate:
-            at_risk[name] = fitted.stays(name, np.arange(len(end)), fitted.entry, end)
-        elif name in course.recurrent:  # the fitted gaps followed the fitted events, so they close
-            at_risk[name] = own.between(own.start, np.where(own.is_last, np.inf, np.roll(own.start, -1)))
-        else:
-            goes_on = own.stop == fitted.cohort.end[own.subject]
-            at_risk[name] = own.between(own.start, np.where(goes_on, np.inf, own.stop))
     # Given the effects, recurrences change no other hazard, so each is drawn after the rest.
-    for names in course.rivals:
-        batch = replace(fitted, cohort=replace(fitted.cohort, end=end))
-        spells |= draw_course(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
-        terminal = {name: own[own.happened] for name, own in spells.items() if name in course.terminal}
+    for names in process.rivals:
+        batch = replace(fitted, cohort=replace(cohort, end=end))
+        spells |= draw_paths(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
+        terminal = {name: own[own.happened] for name, own in spells.items() if name in process.terminal}
         end = np.where(np.isfinite(ended := last_times(terminal, len(end))), ended, end)
     return {name: spells[name] for name in at_risk}, end
 
@@ -106,8 +97,7 @@ def _as_inspected(
     spec: Specification, drawn: dict[str, Spells], end: np.ndarray, schedule: Table, cohort: Cohort
 ) -> tuple[dict[str, Spells], np.ndarray]:
     """The spells and ends of follow-up, which for every event go on until one is seen."""
-    inspected = [name for name, event in spec.events.items() if event.formula.earliest]
-    seen = {name: _between_visits(drawn[name], schedule, cohort) for name in inspected}
+    seen = {n: _between_visits(drawn[n], schedule, cohort) for n in spec.process.interval_censored}
     later, spells = np.maximum(end, last_times(seen, len(end))), {}
     for name, own in (drawn | seen).items():
         goes_on = ~own.happened & (own.stop == end[own.subject])
@@ -119,10 +109,8 @@ def _as_inspected(
 
 def _between_visits(spells: Spells, schedule: Table, cohort: Cohort) -> Spells:
     """Each event as it is seen at the visits, or at a last one when the subject would be censored."""
-    visits = keys(
-        schedule.subject,
-        np.minimum(schedule.frame[cohort.time].to_numpy(), cohort.end[schedule.subject]),
-    )
+    times = schedule.frame[cohort.time].to_numpy()
+    visits = keys(schedule.subject, np.minimum(times, cohort.end[schedule.subject]))
     seen = np.unique(np.r_[visits, keys(spells.subject, spells.start), keys(spells.subject, cohort.end)])
     after = np.searchsorted(seen, keys(spells.subject, spells.stop))
     earliest, stop = (np.where(spells.happened, seen.imag[k], spells.stop) for k in (after - 1, after))
@@ -154,16 +142,16 @@ def _outcome_tables(
     intervals = {}
     for name, event in spec.events.items():
         spells, formula, examples = drawn[name], event.formula, event.spells.rows.frame
-        if spec.course.has_history(name):
+        if event.kind.has_history:
             start = formula.start or "0"
             held = pd.DataFrame(as_columns(start, spells.start, examples), index=range(len(spells.stop)))
         else:
             held = spells.rows.frame[formula.known_at_entry]
         columns = dict(held.items()) | as_columns(formula.stop, spells.stop, examples, held=held)
-        if formula.earliest and spells.earliest is not None:
+        if formula.earliest:
             for column in columns.keys() - set(held):
                 columns[column] = np.where(spells.happened, columns[column], np.nan)
-            columns |= as_columns(formula.earliest, spells.earliest, examples, held=held)
+            columns |= as_columns(formula.earliest, spells.opens, examples, held=held)
         else:
             columns |= _status(spec, event, drawn, pd.DataFrame(columns))
         if event.options.data is None:
@@ -189,9 +177,8 @@ def _status(
     ]
     outcome = np.full(len(own.stop), -1)
     for k, spells in enumerate(drawn[other.name] for other in sharing):
-        outcome[
-            np.isin(keys(own.subject, own.stop), keys(spells.subject, spells.stop)[spells.happened])
-        ] = k
+        events = keys(spells.subject, spells.stop)[spells.happened]
+        outcome[np.isin(keys(own.subject, own.stop), events)] = k
     conditions = dict(enumerate(other.formula.status for other in sharing))
     return dict(labels_for(conditions, outcome, event.spells.rows.frame[names], times).items())
 
@@ -211,9 +198,8 @@ def _schedule(
         gaps = np.diff(spec.cohort.visit_times)[np.diff(spec.cohort.visits.subject) == 0]
         gap = np.median(gaps[gaps > 0]) if (gaps > 0).any() else np.inf
         last = spec.cohort.end[chosen]
-        number, subject = ranges(
-            np.zeros_like(everyone), np.round((end - last).clip(0) / gap).astype(int)
-        )
+        added = np.round((end - last).clip(0) / gap).astype(int)
+        number, subject = ranges(np.zeros_like(everyone), added)
         time = last[subject] + (number + 0.5) * gap
         own = {name: marker.is_measured(visits) for name, marker in spec.markers.items()}
     else:
@@ -286,14 +272,12 @@ def _visit_table(
 
 def _as_recorded(marker: MarkerModel, y: np.ndarray, rows: pd.DataFrame) -> dict:
     response, examples, levels = marker.formula.response, marker.rows.frame, marker.response_levels
-    if levels and examples[marker.response_columns[0]].dtype == "category":
-        is_ordered = marker.family.name == "ordinal"
-        return {marker.response_columns[0]: pd.Categorical.from_codes(y, levels, is_ordered)}
-    if (failures := marker.formula.failures) and set(marker.response_columns) & set(
-        marker.formula.predictors
-    ):
+    column, failures = marker.response_columns[0], marker.formula.failures
+    if levels and examples[column].dtype == "category":
+        return {column: pd.Categorical.from_codes(y, levels, examples[column].cat.ordered)}
+    if failures and set(marker.response_columns) & set(marker.formula.predictors):
         trials = evaluate(marker.formula.by_row["trials"], rows).to_numpy()
         return as_columns(response, y, examples) | as_columns(failures, trials - y, examples)
-    if marker.family.name == "bernoulli":
+    if isinstance(marker.family, Bernoulli):
         return dict(labels_for({1: response}, y, examples, pd.DataFrame(index=range(len(y)))).items())
     return as_columns(response, np.array(levels)[y] if levels else y, examples, marker.response_state)

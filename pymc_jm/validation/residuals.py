@@ -21,7 +21,7 @@ def event_residuals(predictor: Predictor) -> pd.DataFrame:
     spec = predictor.spec
 
     def prepare(batch: Histories, chosen: Array) -> Quantities:
-        parts = [_gap_exposures(spec, batch, rivals) for rivals in spec.course.rivals]
+        parts = [_gap_exposures(spec, batch, rivals) for rivals in spec.process.rivals]
         return lambda values, b: {name: x for part in parts for name, x in part(values, b).items()}
 
     exposures, tables = predictor.averaged(Histories.fitted(spec), prepare), {}

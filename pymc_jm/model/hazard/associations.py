@@ -1,132 +1,261 @@
-"""Each association as a linear function of a predictor's parameters and random effects."""
+"""The kinds of association. Each gives features of a subject, which a hazard reads at any time.
+
+Any feature is a function of the parameters, the effects and its `arrays`. One that is linear in them
+also has a `design`, from which the hazard takes it faster.
+"""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pymc_jm.data.breaks import Breaks
-from pymc_jm.data.cohort import Cohort, keys
+from pymc_jm.data.cohort import Cohort, SubjectTimes, keys
 from pymc_jm.data.nodes import cut, gauss_legendre
 from pymc_jm.errors import FormulaError
 from pymc_jm.formulas.syntax import Association
+from pymc_jm.model.clusters import Clusters
+from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.longitudinal.predictors import LinearPredictor
+from pymc_jm.model.priors import Named
+from pymc_jm.ops.columns import ONE, Column, linear_sums, stacked
+
+type Array = np.ndarray
+type Feature = Value | RandomEffect
+type Values = Mapping[Feature, Any]  # arrays or graphs
 
 MAX_HALF_LIVES = 200  # in the follow-up
-RATES = "slope", "acceleration", "change"
 
 
-def association_design(
-    association: Association,
-    predictor: LinearPredictor,
-    cohort: Cohort,
-    subject: np.ndarray,
-    time: np.ndarray,
-    held_at: np.ndarray,
-) -> np.ndarray:
-    """The rows that give the association at each time, as a design's rows give the value."""
-    time, held_at = (np.maximum(t - association.lag, 0) for t in (time, held_at))
-    since = np.maximum(time - association.window, 0)
-    breaks = predictor.breaks(cohort, time.max(initial=0))  # it also refuses a factor of time
+class Links(NamedTuple):
+    """What a hazard can read of the rest of the model."""
 
-    def at(times: np.ndarray) -> np.ndarray:
-        return predictor.design(cohort, subject, times, held_at)
-
-    if association.kind in ("value", "sd") or not len(time):
-        return at(time)
-
-    def stencil(step: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-        """The middle and step of a difference that crosses no break."""
-        start, stop = breaks.around(subject, time)
-        step = np.minimum(step, (stop - start) / 4)
-        return time.clip(start + 1.5 * step, stop - 1.5 * step), step
-
-    if association.kind == "change":
-        held_then = np.maximum(held_at - association.window, 0)
-        return at(time) - predictor.design(cohort, subject, since, held_then)
-    if association.kind == "slope":
-        middle, step = stencil(1e-5 * np.maximum(time, 1e-2 * predictor.span))
-        before, after = middle - step, middle + step
-        return (at(after) - at(before)) / (after - before)[:, None]
-    if association.kind == "acceleration":
-        middle, step = stencil(1e-3 * predictor.span)
-        before, after = at(middle - step), at(middle + step)
-        bend = before - 2 * at(middle) + after
-        is_noise = np.abs(bend) < 1e-13 * np.abs([before, after]).sum(0)
-        return np.where(is_noise, 0, bend) / step[:, None] ** 2
-    if predictor.span > MAX_HALF_LIVES * association.half_life:
-        raise FormulaError(f"In {association.label}, so short a half-life is just the value. Use that.")
-    rate = np.log(2) / association.half_life
-    both = _integral(predictor, cohort, np.tile(subject, 2), np.r_[time, since], rate, breaks)
-    area = np.subtract(*np.split(both, 2)) * np.exp(-rate * time)[:, None]
-    if association.kind == "area":
-        return area
-    is_point = time == since
-    average = area / np.where(is_point, 1, time - since)[:, None]
-    average[is_point] = predictor.design(cohort, subject[is_point], time[is_point], held_at[is_point])
-    return average
+    cohort: Cohort
+    markers: Mapping[str, MarkerModel]
+    frailties: Mapping[str, int]  # by event, a column of b
+    clusters: Clusters
 
 
-def _integral(
-    predictor: LinearPredictor,
-    cohort: Cohort,
-    subject: np.ndarray,
-    time: np.ndarray,
-    rate: float,
-    breaks: Breaks,
-) -> np.ndarray:
-    """Of the design times exp(rate t), from 0 to each time, as running sums over short pieces."""
-    wanted = keys(subject, time)
-    reach = pd.Series(time).groupby(subject).max()
-    grid = np.linspace(0, predictor.span, 25 + int(rate * predictor.span))
-    owner, own, common = reach.index.to_numpy(), np.r_[wanted, breaks.own], np.r_[grid, breaks.common]
-    source, start, stop = cut(owner, np.zeros(len(reach)), reach.to_numpy(), own, common)
-    owner = owner[source]
-    pieces = np.zeros((len(owner), predictor.matrix.shape[1]))
-    for nodes, weights in zip(*gauss_legendre(start, stop, 3), strict=True):
-        design = predictor.design(cohort, owner, nodes, nodes)
-        pieces += (weights * np.exp(rate * nodes))[:, None] * design
-    totals = np.vstack([pd.DataFrame(pieces).groupby(owner).cumsum(), np.zeros(pieces.shape[1])])
-    return totals[np.where(time > 0, np.searchsorted(keys(owner, stop), wanted), -1)]
+class Factor(NamedTuple):
+    label: str
+    features: tuple[Feature, ...]
+    function: Callable[[Values], Any] | None = None  # by default, its one feature
 
-
-def association_breaks(
-    association: Association, predictor: LinearPredictor, cohort: Cohort, last: float
-) -> Breaks:
-    """Where the association is not smooth."""
-    delays = [d for d in (association.lag, association.lag + association.window) if d < math.inf]
-    breaks = reduce(or_, map(predictor.breaks(cohort, last).later, delays))
-    if association.half_life == math.inf:
-        return breaks
-    return breaks | breaks.later(4 * association.half_life)  # where the weights have settled
+    def __call__(self, values: Values) -> Any:
+        return self.function(values) if self.function else values[self.features[0]]
 
 
 class Size(NamedTuple):
-    """Roughly, of an association."""
+    """Roughly, of a feature."""
 
     mean: float
     spread: float  # over subjects and times
     between: float  # subjects at one time, which is what a baseline hazard cannot stand in for
 
 
-def rough_size(predictor: LinearPredictor, design: np.ndarray, is_event: np.ndarray) -> Size:
-    """From the association's design at the ends of the stretches at risk."""
-    rough, count = predictor.variation, predictor.x.shape[1]
-    fixed = design[:, :count] @ rough.beta
-    z = design[is_event, count : count + len(predictor.effects)]
-    random = float(np.sqrt(np.vdot(z @ rough.covariance, z) / len(z)))
-    spread = float(np.hypot(random, fixed.std())) or 1.0  # one that never varies is refused later
-    return Size(float(fixed.mean()), spread, random or spread)
+class Value:
+    """m(t), for a trajectory m. The other features of a trajectory each change `of_trajectory`."""
+
+    options: tuple[str, ...] = ("lag",)
+
+    def __init__(self, association: Association, trajectory: LinearPredictor) -> None:
+        self.association, self.trajectory = association, trajectory
+
+    @classmethod
+    def factors(cls, association: Association, links: Links) -> list[Factor]:
+        return [Factor(association.label, (cls(association, links.markers[association.marker].mean),))]
+
+    def arrays(self, at: SubjectTimes, nodes: int = 1) -> dict[str, Array]:
+        """`at` holds the same subjects once for each node."""
+        design = self.design(at).reshape(nodes, -1, self.trajectory.matrix.shape[1])
+        return self.trajectory.arrays(design, at.cohort, at.subject[: design.shape[1]])
+
+    def __call__(self, values: Named, b: Any, data: Named, prefix: str = "") -> Any:
+        """As (node, subject)."""
+        return self.trajectory(values, b, data, prefix)
+
+    def design(self, at: SubjectTimes) -> Array:
+        """The rows that give the feature at each time, as the trajectory's design gives its value."""
+        at = at.earlier(self.association.lag)
+        breaks = self.trajectory.breaks(at.cohort, at.time.max(initial=0))  # or refuses a factor of time
+        return self.of_trajectory(at, breaks) if len(at.time) else self.trajectory.design(at)
+
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        return self.trajectory.design(at)
+
+    def columns(self, design: Array, starts: Mapping[str, int], factor: int) -> Iterator[Column]:
+        return self.trajectory.columns(design, starts[self.trajectory.beta.name], factor)
+
+    def breaks(self, cohort: Cohort, last: float) -> Breaks:
+        """Where it is not smooth."""
+        own = self.association
+        delays = [delay for delay in (own.lag, own.lag + own.window) if delay < math.inf]
+        breaks = reduce(or_, map(self.trajectory.breaks(cohort, last).later, delays))
+        if own.half_life == math.inf:
+            return breaks
+        return breaks | breaks.later(4 * own.half_life)  # where the weights have settled
+
+    def rough_size(self, design: Array, is_event: Array) -> Size:
+        """From its design at the ends of the stretches at risk."""
+        rough = self.trajectory.variation
+        x, z, _ = np.split(design, self.trajectory.ends, axis=1)
+        fixed, z = x @ rough.beta, z[is_event]
+        random = float(np.sqrt(np.vdot(z @ rough.covariance, z) / len(z)))
+        spread = float(np.hypot(random, fixed.std())) or 1.0  # one that never varies is refused later
+        return Size(float(fixed.mean()), spread, random or spread)
+
+    def levels(self, time: Array, rates: Mapping[str, float]) -> Array:
+        """Its typical value at each time. `rates` holds that of each `Rate`, by label."""
+        return np.full_like(time, self.trajectory.level)
 
 
-def typical_levels(
-    association: Association, predictor: LinearPredictor, time: np.ndarray, rate: float
-) -> np.ndarray:
-    """At each time, given the typical `rate` of those associations that are rates of change."""
-    if association.kind == "area":
-        longest = min(association.window, association.half_life / np.log(2))
-        return predictor.level * np.clip(time - association.lag, 0, longest)
-    return np.full_like(time, rate if association.kind in RATES else predictor.level)
+class ResidualSD(Value):
+    @classmethod
+    def factors(cls, association: Association, links: Links) -> list[Factor]:
+        label, name = association.label, association.marker
+        if (log_sigma := links.markers[name].log_sigma) is None:
+            raise FormulaError(f"For {label}, give {name!r} a formula such as `sigma='~ (1 | id)'`.")
+        feature = cls(association, log_sigma)
+        return [Factor(label, (feature,), lambda values: np.exp(values[feature]))]
+
+
+class Rate(Value):
+    """A feature in which the trajectory's level cancels."""
+
+    def levels(self, time: Array, rates: Mapping[str, float]) -> Array:
+        return np.full_like(time, rates.get(self.association.label, 0.0))
+
+    def stencil(self, at: SubjectTimes, breaks: Breaks, step: Any) -> tuple[Array, Array]:
+        """The middle and step of a difference that crosses no break."""
+        start, stop = breaks.around(at.subject, at.time)
+        step = np.minimum(step, (stop - start) / 4)
+        return at.time.clip(start + 1.5 * step, stop - 1.5 * step), step
+
+
+class Change(Rate):
+    options = "lag", "window"
+
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        own = self.association
+        if own.window == math.inf:
+            raise FormulaError(f"Say over how long, as in `change({own.marker}, window=1)`.")
+        return self.trajectory.design(at) - self.trajectory.design(at.earlier(own.window))
+
+
+class Slope(Rate):
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        middle, step = self.stencil(at, breaks, 1e-5 * np.maximum(at.time, 1e-2 * self.trajectory.span))
+        times = middle - step, middle + step
+        before, after = (self.trajectory.design(at._replace(time=time)) for time in times)
+        return (after - before) / (times[1] - times[0])[:, None]
+
+
+class Acceleration(Rate):
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        middle, step = self.stencil(at, breaks, 1e-3 * self.trajectory.span)
+        times = middle - step, middle, middle + step
+        before, now, after = (self.trajectory.design(at._replace(time=time)) for time in times)
+        bend = before - 2 * now + after
+        is_noise = np.abs(bend) < 1e-13 * np.abs([before, after]).sum(0)
+        return np.where(is_noise, 0, bend) / step[:, None] ** 2
+
+
+class Area(Value):
+    options = "lag", "window", "half_life"
+
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        own = self.association
+        if self.trajectory.span > MAX_HALF_LIVES * own.half_life:
+            raise FormulaError(f"In {own.label}, so short a half-life is just the value. Use that.")
+        rate = np.log(2) / own.half_life
+        until, before = np.split(self._integrals(at, rate, breaks), 2)
+        return (until - before) * np.exp(-rate * at.time)[:, None]
+
+    def _integrals(self, at: SubjectTimes, rate: float, breaks: Breaks) -> Array:
+        """Of the design times exp(rate t), from 0 to the windows' ends and then to their starts."""
+        subject, time = np.tile(at.subject, 2), np.r_[at.time, at.earlier(self.association.window).time]
+        wanted, span = keys(subject, time), self.trajectory.span
+        reach = pd.Series(time).groupby(subject).max()
+        own = np.r_[wanted, breaks.own]
+        common = np.r_[np.linspace(0, span, 25 + int(rate * span)), breaks.common]
+        who = reach.index.to_numpy()
+        source, start, stop = cut(who, np.zeros(len(reach)), reach.to_numpy(), own, common)
+        who = who[source]
+        pieces = np.zeros((len(who), self.trajectory.matrix.shape[1]))
+        for nodes, weights in zip(*gauss_legendre(start, stop, 3), strict=True):
+            design = self.trajectory.design(SubjectTimes(at.cohort, who, nodes, nodes))
+            pieces += (weights * np.exp(rate * nodes))[:, None] * design
+        totals = np.vstack([pd.DataFrame(pieces).groupby(who).cumsum(), np.zeros(pieces.shape[1])])
+        return totals[np.where(time > 0, np.searchsorted(keys(who, stop), wanted), -1)]
+
+    def levels(self, time: Array, rates: Mapping[str, float]) -> Array:
+        own = self.association
+        longest = min(own.window, own.half_life / np.log(2))
+        return self.trajectory.level * np.clip(time - own.lag, 0, longest)
+
+
+class Average(Value):
+    options = "lag", "window"
+
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        length = at.time - at.earlier(self.association.window).time
+        is_point = length == 0
+        area = Area(self.association, self.trajectory).of_trajectory(at, breaks)
+        average = area / np.where(is_point, 1, length)[:, None]
+        average[is_point] = self.trajectory.design(at.take(is_point))
+        return average
+
+
+class RandomEffect:
+    """Column `index` of b, whose SD is roughly `sd`. It has the methods of a `Value`."""
+
+    options: tuple[str, ...] = ()
+
+    def __init__(self, index: int, sd: float) -> None:
+        self.index, self.size = index, Size(0.0, sd, sd)
+
+    def arrays(self, at: SubjectTimes, nodes: int = 1) -> dict[str, Array]:
+        subject = at.subject[: len(at.subject) // nodes]
+        column = Column(np.ones(len(subject)), ONE, effect=self.index)
+        return stacked([[column]] * nodes, subject[None])
+
+    def __call__(self, values: Named, b: Any, data: Named, prefix: str = "") -> Any:
+        return linear_sums([], b, data, prefix)
+
+    def design(self, at: SubjectTimes) -> Array:
+        return np.ones((len(at.time), 1))
+
+    def columns(self, design: Array, starts: Mapping[str, int], factor: int) -> Iterator[Column]:
+        yield Column(design[0], factor, effect=self.index)
+
+    def rough_size(self, design: Array, is_event: Array) -> Size:
+        return self.size
+
+    def levels(self, time: Array, rates: Mapping[str, float]) -> Array:
+        return np.zeros_like(time)
+
+
+class Shared(RandomEffect):
+    @classmethod
+    def factors(cls, association: Association, links: Links) -> list[Factor]:
+        own = links.markers[association.marker].mean
+        sds = np.sqrt(np.diagonal(own.variation.covariance))
+        effects = zip(own.random_labels, own.effects.tolist(), sds, strict=True)
+        return [Factor(f"{association.label}[{term}]", (cls(k, sd),)) for term, k, sd in effects]
+
+
+class Frailty(RandomEffect):
+    @classmethod
+    def factors(cls, association: Association, links: Links) -> list[Factor]:
+        label, name = association.label, association.marker
+        if name not in links.frailties:
+            raise FormulaError(f"For {label}, add `(1 | id)` to the formula of {name!r}.")
+        return [Factor(label, (cls(links.frailties[name], 1.0),))]
+
+
+_BY_CLASS_NAME = Value, Slope, Acceleration, Change, Area, Average, Shared, Frailty
+ASSOCIATIONS: dict[str, Any] = {k.__name__.lower(): k for k in _BY_CLASS_NAME} | {"sd": ResidualSD}

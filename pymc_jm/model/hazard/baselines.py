@@ -1,45 +1,155 @@
-"""Baseline hazards: where to integrate them, and their bases on the log scale."""
+"""Baseline hazards. Each kind declares its parameters, their priors, its log hazard and its nodes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.basic import NormalRV
 from scipy.interpolate import BSpline
+from scipy.linalg import eigh
 
 from pymc_jm.data.follow_up import Spells
 from pymc_jm.data.nodes import gauss_radau
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.hazard.knots import adaptive_knots
+from pymc_jm.model.priors import Coords, Named, Parameter, Priors, hyperparameter
+from pymc_jm.ops.whitened import WhitenedNormal, unimodular
 
+type Array = np.ndarray
 type Knots = int | Sequence[float] | None
+type Read = Callable[[Parameter], Array]
 
 MAX_SEGMENTS = 100
 MAX_PANELS = 100  # of one length, which bounds the work far past the fitted times
+WEAK_SD = 5.0  # of a log hazard
 
 
 class Baseline:
-    """log h0 is a B-spline of some degree. With one piece of degree 0, it is the exponential."""
+    """log h0 is a B-spline with coefficients `log_baseline`, plus `time_coefficients` @ `time_terms`.
+
+    Each stratum has its own. `chosen` may hold a stored result's "knots", and a "centre" by term.
+
+    Attributes
+    ----------
+    shapes, derived
+        The parameters of the `time_coefficients`, and those that are computed for the reader.
+    centre
+        The "time" at which the `time_terms` are centred, if there are any.
+    """
 
     degree = 0
-    takes_knots = False
+    panels, default_nodes = 9, 4
     fractions: tuple[float, ...] = ()  # of each interval's end, at which panels end as at `breaks`
-    # Without knots, few panels of many nodes are the cheapest.
-    panels, default_nodes = 3, 8
+    neutral_time = 0.0  # as a centre, it leaves the `time_terms` as they are in the textbook
 
-    def __init__(self, spells: Spells, knots: Knots) -> None:
-        at_risk = spells.stop > spells.start
-        self.first, self.last = spells.start[at_risk].min(), spells.stop.max()
-        self.knots = np.array([self.first, self.last])
-        if knots is not None and not self.takes_knots:
-            raise FormulaError("Only the spline and piecewise baselines take `knots`.")
-        if self.takes_knots:
-            self.knots = self._place_knots(spells, knots)
+    def __init__(self, event: str, spells: Spells, knots: Knots, strata: Coords, chosen: Named) -> None:
+        self.event, self.strata, self.basis_dim = event, strata, f"{event}_basis"
+        self.first = spells.start[spells.stop > spells.start].min()
+        self.last = spells.stop.max()
+        self.knots = self.place_knots(spells, knots, chosen.get("knots"))
         self.size = len(self.knots) - 1 + self.degree
+        self.count = Parameter(event, strata).size  # of strata
+        self.shapes: list[Parameter] = []
+        self.derived: list[Parameter] = []
+        self.centre: dict[str, float] = {}
+        self.declare(spells, chosen.get("centre", {}))
 
-    def default_knots(self, spells: Spells, segments: int | None) -> np.ndarray:
+    def parameter(self, suffix: str, positive: bool = False) -> Parameter:
+        return Parameter(f"{self.event}_{suffix}", self.strata, f"{suffix}[{{}}]", positive)
+
+    def place_knots(self, spells: Spells, knots: Knots, stored: Knots) -> Array:
         raise NotImplementedError
 
-    def _place_knots(self, spells: Spells, knots: Knots) -> np.ndarray:
+    def declare(self, spells: Spells, centre: Named) -> None:
+        self.log_baseline = self.parameter("log_baseline")
+
+    def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
+        crude = spells.log_crude_rate
+        mean = hyperparameter(f"{self.log_baseline.name}_mean", crude)
+        priors.add(self.log_baseline, f"Normal({crude:.3g}, {WEAK_SD:g})", pm.Normal, mean, WEAK_SD)
+
+    def add_derived(self, values: Named, centring: Any) -> None:
+        """`centring` is what the centres take from the log hazard."""
+
+    def read(self, given: Collection[str], read: Read, centring: Any) -> Array:
+        """`log_baseline`, from whichever parameters are `given` for a simulation."""
+        return read(self.log_baseline)
+
+    def penalties(self, values: Named) -> dict[str, TensorVariable]:
+        """What maximum likelihood keeps of the prior, by the name of its smoothing parameter."""
+        return {}
+
+    def time_terms(self, clock: Any, after_zero: Any) -> list[Any]:
+        """`after_zero` is whether the panel of each time starts after 0."""
+        return []
+
+    def time_coefficients(self, values: Mapping) -> list[Any]:
+        return []
+
+    def centring(self, values: Named) -> Any:
+        """What its `centre` takes from the log hazard."""
+        terms = self.time_terms(self.neutral_time, False)
+        return -sum(c * term for c, term in zip(self.time_coefficients(values), terms, strict=True))
+
+    def facts(self) -> list[str]:
+        return []
+
+    def breaks(self, until: float) -> Array:
+        """Every knot, and between them equal steps, of which `panels` would span the follow-up."""
+        longest = max((self.last - self.first) / self.panels, until / MAX_PANELS)
+        edges = np.unique(np.r_[0, self.knots, max(until, self.last)])
+        counts = np.ceil(np.diff(edges) / longest - 1e-6).astype(int).clip(1)
+        return np.concatenate(list(map(np.linspace, edges[:-1], edges[1:], counts + 1)))
+
+    def finer_than(self, step: float) -> Array:
+        """Times to add to a grid of this step, where the baseline changes fast."""
+        is_close = np.diff(self.knots) < 2 * step
+        return np.linspace(self.knots[:-1][is_close], self.knots[1:][is_close], 3).ravel()
+
+    def nodes(self, start: Array, stop: Array, count: int) -> tuple[Array, Array]:
+        return gauss_radau(start, stop, count)
+
+    def segment(self, times: Array) -> Array:
+        """Which interval between knots each time lies in, or is nearest to. It includes its end."""
+        return (np.searchsorted(self.knots, times) - 1).clip(0, len(self.knots) - 2)
+
+    def basis(self, times: Array) -> tuple[Array, Array]:
+        """For (nodes, panels) times: each panel's first active coefficient, and the active bases.
+
+        Outside the knots, the spline keeps its value at the nearest end.
+        """
+        first = self.segment(times[-1])
+        if self.degree == 0 or not times.size:
+            return first, np.ones((self.degree + 1, *times.shape))
+        inside = times.clip(self.knots[first], np.nextafter(self.knots[first + 1], -np.inf))
+        padded = np.pad(self.knots, self.degree, mode="edge")
+        active = BSpline.design_matrix(inside.ravel(), padded, self.degree, extrapolate=True).data
+        return first, active.reshape(*times.shape, -1).transpose(2, 0, 1)
+
+    def matrix(self, times: Array) -> Array:
+        """Every basis at each time."""
+        first, bases = self.basis(times[None])
+        dense = np.zeros((len(times), self.size))
+        np.put_along_axis(dense, first[:, None] + np.arange(len(bases)), bases[:, 0].T, axis=1)
+        return dense
+
+
+class Piecewise(Baseline):
+    def declare(self, spells: Spells, centre: Named) -> None:
+        coords = {**self.strata, self.basis_dim: range(self.size)}
+        self.log_baseline = self.parameter("log_baseline")._replace(coords=coords)
+
+    def default_knots(self, spells: Spells, segments: int | None) -> Array:
+        event_times = spells.stop[spells.happened]
+        segments = segments or int(np.clip(len(event_times) // 10, 1, 8))
+        return np.r_[self.first, np.quantile(event_times, np.arange(1, segments) / segments)]
+
+    def place_knots(self, spells: Spells, knots: Knots, stored: Knots) -> Array:
+        knots = stored if knots is None else knots
         problem = f"`knots` must be 1 to {MAX_SEGMENTS} segments, or as many increasing times: {knots!r}"
         if knots is None or isinstance(knots, int | np.integer):
             if knots is not None and not 1 <= knots <= MAX_SEGMENTS:
@@ -53,80 +163,157 @@ class Baseline:
                 raise FormulaError(problem)
         return np.unique(np.r_[min(self.first, *times), times, max(self.last, *times)])
 
-    def breaks(self, until: float) -> np.ndarray:
-        """Every knot, and between them equal steps, of which `panels` would span the follow-up."""
-        longest = max((self.last - self.first) / self.panels, until / MAX_PANELS)
-        edges = np.unique(np.r_[0, self.knots, max(until, self.last)])
-        counts = np.ceil(np.diff(edges) / longest - 1e-6).astype(int).clip(1)
-        return np.concatenate(list(map(np.linspace, edges[:-1], edges[1:], counts + 1)))
-
-    def nodes(self, start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        return gauss_radau(start, stop, count)
-
-    def segment(self, times: np.ndarray) -> np.ndarray:
-        """Which interval between knots each time lies in, or is nearest to. It includes its end."""
-        return (np.searchsorted(self.knots, times) - 1).clip(0, len(self.knots) - 2)
-
-    def basis(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For (nodes, panels) times: each panel's first active coefficient, and the active bases.
-
-        Outside the knots, the baseline keeps its value at the nearest end.
-        """
-        first = self.segment(times[-1])
-        if self.degree == 0 or not times.size:
-            return first, np.ones((self.degree + 1, *times.shape))
-        inside = times.clip(self.knots[first], np.nextafter(self.knots[first + 1], -np.inf))
-        padded = np.pad(self.knots, self.degree, mode="edge")
-        active = BSpline.design_matrix(inside.ravel(), padded, self.degree, extrapolate=True).data
-        return first, active.reshape(*times.shape, -1).transpose(2, 0, 1)
-
-    def matrix(self, times: np.ndarray) -> np.ndarray:
-        """Every basis at each time."""
-        first, bases = self.basis(times[None])
-        dense = np.zeros((len(times), self.size))
-        np.put_along_axis(dense, first[:, None] + np.arange(len(bases)), bases[:, 0].T, axis=1)
-        return dense
+    def facts(self) -> list[str]:
+        return [f"{len(self.knots) - 1} baseline segments"]
 
 
-class Exponential(Baseline):
-    pass
+class Spline(Piecewise):
+    """Its coefficients have a level, a trend, and second differences that are N(0, 1 / smoothing)."""
 
-
-class Piecewise(Baseline):
-    takes_knots = True
-    panels, default_nodes = 9, 4
-
-    def default_knots(self, spells: Spells, segments: int | None) -> np.ndarray:
-        event_times = spells.stop[spells.happened]
-        segments = segments or int(np.clip(len(event_times) // 10, 1, 8))
-        return np.r_[self.first, np.quantile(event_times, np.arange(1, segments) / segments)]
-
-
-class Spline(Baseline):
     degree = 2
-    takes_knots = True
-    panels, default_nodes = 9, 4
 
-    def default_knots(self, spells: Spells, segments: int | None) -> np.ndarray:
+    def declare(self, spells: Spells, centre: Named) -> None:
+        super().declare(spells, centre)
+        self.smoothing = self.parameter("smoothing", positive=True)
+        self.differences = np.diff(np.eye(self.size), 2, axis=0)
+
+    def default_knots(self, spells: Spells, segments: int | None) -> Array:
         if segments:
             return np.linspace(self.first, self.last, segments + 1)
         return adaptive_knots(spells, self.first, self.last)
 
+    def penalties(self, values: Named) -> dict[str, TensorVariable]:
+        if self.smoothing.name not in values:  # the user's prior has taken the penalty's place
+            return {}
+        roughness = ((values[self.log_baseline.name] @ self.differences.T) ** 2).sum(-1)
+        return {self.smoothing.name: -values[self.smoothing.name] * roughness / 2}
 
-class Weibull(Baseline):
-    """h0 is proportional to shape t^(shape - 1), which is infinite at 0 for a shape below 1.
+    def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
+        name, size = self.log_baseline.name, self.size
+        if name in priors.given:
+            return super().add_parameters(priors, spells, event_strata)
+        smoothing = priors.add(self.smoothing, "Gamma(5, 0.5)", pm.Gamma, 5, 0.5)[..., None]
+        level, level_sd = _moments(priors, f"{self.event}_level", spells.log_crude_rate)
+        trend, trend_sd = _moments(priors, f"{self.event}_trend", 0)  # from the middle to the end
+        ramp = np.linspace(-1, 1, size)
+        line = np.array([np.full(size, 1 / size), ramp / (ramp @ ramp)])
+        line_sds = np.array([level_sd, trend_sd])
+        contrasts, factor = unimodular(np.vstack([line, self.differences]))
+        sd = pt.where(np.arange(size) >= 2, smoothing**-0.5, np.resize(line_sds, size)) / factor
+
+        # The information in the data is about the sum, over events, of the squared basis.
+        at_events = self.matrix(spells.on_clock.event_times)
+        by_stratum = [at_events[event_strata == k] for k in range(self.count)]
+        found = [self._axes(own.T @ own + line.T / line_sds**2 @ line) for own in by_stratum]
+        axes, information, roughness = (
+            hyperparameter(f"{name}_{field}", parts if self.strata else parts[0])
+            for field, *parts in zip(["axes", "information", "roughness"], *found, strict=True)
+        )
+        # The sampler's coordinates shrink with the posterior as smoothing grows, so there is no funnel.
+        unit = (information + smoothing * roughness) ** -0.5
+        mean = hyperparameter(f"{name}_mean", level + trend * ramp)
+        contrasts = hyperparameter(f"{name}_contrasts", contrasts)
+        text = "a level, a trend, and second differences N(0, 1 / smoothing)"
+        priors.add(self.log_baseline, text, WhitenedNormal, mean, contrasts, sd, axes, unit)
+
+    def _axes(self, information: Array) -> tuple[Array, Array, Array]:
+        """Axes on which the information and the penalty are both diagonal, and those diagonals."""
+        # A small ramp and a sign rule make the axes unique, so that no row order can change them.
+        ramp = np.linspace(1, 2, self.size) / 1000
+        penalty = self.differences.T @ self.differences + np.diag(ramp)
+        roughness, axes = eigh(penalty, information + np.eye(self.size) / 1000 + penalty)
+        axes, stretch = unimodular(axes * np.sign(np.sqrt(ramp) @ axes))
+        return axes, (1 - roughness).clip(0) / stretch**2, roughness.clip(0) / stretch**2
+
+
+def _moments(priors: Priors, name: str, mean: float) -> tuple[float, float]:
+    """Of a normal prior that is part of another."""
+    sd = WEAK_SD
+    if (given := priors.given.get(name)) is not None:
+        if not isinstance(given.owner.op, NormalRV) or given.ndim:
+            raise FormulaError(f"The prior of {name!r} must be one `pm.Normal.dist(mean, sd)`.")
+        mean, sd = (float(x.eval(mode="FAST_COMPILE")) for x in given.owner.op.dist_params(given.owner))
+        priors.record(name, given)
+    priors.text[name] = f"Normal({mean:.3g}, {sd:.3g})"
+    return mean, sd
+
+
+class Exponential(Baseline):
+    """h0(t) = rate. The other parametric baselines add a shape to it."""
+
+    panels, default_nodes = 3, 8  # without knots, few panels of many nodes are the cheapest
+
+    def place_knots(self, spells: Spells, knots: Knots, stored: Knots) -> Array:
+        if knots is not None:
+            raise FormulaError("Only the spline and piecewise baselines take `knots`.")
+        return np.array([self.first, self.last])
+
+    def declare(self, spells: Spells, centre: Named) -> None:
+        super().declare(spells, centre)
+        self.intercept = self.parameter("intercept")
+        self.derived = [self.parameter("rate", positive=True)]
+
+    def add_derived(self, values: Named, centring: Any) -> None:
+        intercept = self.intercept.deterministic(values[self.log_baseline.name] - centring)
+        self.derived[0].deterministic(self.from_intercept(intercept, values))
+
+    def read(self, given: Collection[str], read: Read, centring: Any) -> Array:
+        if self.log_baseline.name in given:
+            return read(self.log_baseline)
+        intercept = read(self.intercept) if self.intercept.name in given else self.to_intercept(read)
+        return intercept + centring
+
+    def from_intercept(self, intercept: TensorVariable, values: Named) -> TensorVariable:
+        return pt.exp(intercept)
+
+    def to_intercept(self, read: Read) -> Array:
+        return np.log(read(self.derived[0]))
+
+
+class Weibull(Exponential):
+    """h0(t) = (shape / scale) (t / scale)^(shape - 1), which is infinite at 0 for a shape below 1.
 
     So panels shrink towards 0 and are integrated over log t. On the last sliver (0, e] all else is
     constant, and the integral is e^shape: one node at e with weight e, less the factor `shape`.
     """
 
     fractions = 1e-4, 0.1
+    neutral_time = 1.0
 
-    def nodes(self, start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def declare(self, spells: Spells, centre: Named) -> None:
+        super().declare(spells, centre)
+        self.shape = self.parameter("shape", positive=True)
+        self.scale = self.parameter("scale", positive=True)
+        self.shapes, self.derived = [self.shape], [self.scale]
+        self.centre = {"time": centre.get("time", np.exp(np.log(spells.event_times).mean()))}
+        if self.centre["time"] <= 0:
+            raise FormulaError(f"{self.centre['time']!r} cannot be the centre of 'time'.")
+
+    def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
+        priors.add(self.shape, "LogNormal(0, 1)", pm.LogNormal, 0, 1)
+        super().add_parameters(priors, spells, event_strata)
+
+    def time_terms(self, clock: Any, after_zero: Any) -> list[Any]:
+        return [after_zero * np.ones_like(clock), np.log(clock / self.centre["time"])]
+
+    def time_coefficients(self, values: Mapping) -> list[Any]:
+        shape = values[self.shape.name]
+        return [np.log(shape), shape - 1]
+
+    def from_intercept(self, intercept: TensorVariable, values: Named) -> TensorVariable:
+        return pt.exp(-intercept / values[self.shape.name])
+
+    def to_intercept(self, read: Read) -> Array:
+        return -read(self.shape) * np.log(read(self.scale))
+
+    def finer_than(self, step: float) -> Array:
+        return step / 4.0 ** np.arange(1, 5)
+
+    def nodes(self, start: Array, stop: Array, count: int) -> tuple[Array, Array]:
         is_sliver = start == 0
         nodes, weights = gauss_radau(np.log(np.where(is_sliver, stop, start)), np.log(stop), count)
         weights[0, is_sliver] = 1
         return np.exp(nodes), weights * np.exp(nodes)
 
 
-BASELINES = {"spline": Spline, "piecewise": Piecewise, "weibull": Weibull, "exponential": Exponential}
+BASELINES = {kind.__name__.lower(): kind for kind in (Spline, Piecewise, Weibull, Exponential)}

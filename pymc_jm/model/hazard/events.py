@@ -1,85 +1,70 @@
-"""A relative-risk submodel: its terms, and its log hazard at quadrature nodes."""
+"""A relative-risk submodel: its terms, their priors, and its log hazard at quadrature nodes."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 
 from pymc_jm.data.breaks import Breaks, TimeTerms
-from pymc_jm.data.cohort import Cohort
-from pymc_jm.data.design import Design, refuse_collinear, splines_of
+from pymc_jm.data.cohort import Cohort, SubjectTimes
+from pymc_jm.data.design import Design, refuse_collinear, splines_of, whitening
+from pymc_jm.data.event_kinds import EventKind
 from pymc_jm.data.follow_up import Spells
 from pymc_jm.data.nodes import cut
 from pymc_jm.data.tables import as_labels
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.formulas.expressions import column_names
 from pymc_jm.formulas.families import stable_mean
-from pymc_jm.formulas.options import Event, check_choice, check_kind, check_nodes
-from pymc_jm.formulas.syntax import EventFormula
-from pymc_jm.model.clusters import ClusterEffects, Clusters
-from pymc_jm.model.hazard.associations import association_breaks, association_design
-from pymc_jm.model.hazard.baselines import BASELINES, Weibull
-from pymc_jm.model.hazard.hazard_terms import Associations, Atom
-from pymc_jm.model.hazard.panels import Panels
-from pymc_jm.model.longitudinal.predictors import LinearPredictor
-from pymc_jm.ops.columns import ONE, Column, factorise, stacked
+from pymc_jm.formulas.options import check_choice, check_kind, check_nodes
+from pymc_jm.model.clusters import ClusterEffects
+from pymc_jm.model.hazard.associations import Feature, Links, Value
+from pymc_jm.model.hazard.baselines import BASELINES
+from pymc_jm.model.hazard.hazard_terms import Associations
+from pymc_jm.model.hazard.panels import Panels, hazard_sums
+from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter, listed
+from pymc_jm.ops.columns import ONE, Column, prefixed
+from pymc_jm.ops.whitened import PartlyCentredNormal
 
 MAX_STRATA = 100
-
-
-class Links(NamedTuple):
-    """What a hazard can read of the rest of the model."""
-
-    predictors: Mapping[str, LinearPredictor]
-    frailties: Mapping[str, int]  # by event, a column of b
-    clusters: Clusters
 
 
 class EventModel:
     """log h = log h0(t) + (w - centre)'gamma + (f(t) - centre)'alpha + any frailty and cluster effects.
 
-    Its kernels read the vector theta: 1, the parameters in `sizes`, and for a Weibull baseline each
-    stratum's log(shape) and then shape - 1. The baseline spans time 0 too if `from_zero`. `chosen` is
-    what a stored result holds of `choices`.
+    The baseline spans time 0 too if `from_zero`. `chosen` is what a stored result holds of `choices`.
     """
 
     def __init__(
-        self,
-        name: str,
-        options: Event,
-        formula: EventFormula,
-        spells: Spells,
-        cohort: Cohort,
-        links: Links,
-        from_zero: bool,
-        chosen: Mapping[str, Any],
+        self, kind: EventKind, spells: Spells, links: Links, from_zero: bool, chosen: Named
     ) -> None:
+        name, options, formula, cohort = kind.name, kind.options, kind.formula, links.cohort
         check_choice("baseline", options.baseline, BASELINES)
         check_nodes(options.nodes)
         check_kind("centre", options.centre, Mapping, "{'age': 50}")
-        self.name, self.options, self.formula, self.links = name, options, formula, links
+        for label, value in options.centre.items():
+            if not (isinstance(value, Real) and np.isfinite(float(value))):
+                raise FormulaError(f"{value!r} cannot be the centre of {label!r}.")
+        self.name, self.options, self.formula = name, options, formula
+        self.kind, self.links, self.likelihood_name = kind, links, f"{name}_likelihood"
         if not spells.happened.any():
             status = formula.status or formula.stop
             seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
             raise DataError(f"There are no events: `{status}` is never true, with values {seen}.")
-        self.spells = spells = spells.restarting() if options.recurrent == "gap" else spells
-        self.event_times = spells.on_clock.event_times
+        self.spells = spells = kind.with_clock(spells)
 
         # One row for each stretch of constant covariates fixes levels, centring and priors.
         changes = cohort.changes(self.cohort_columns)
         source, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
-        held_at = (start + stop) / 2
-        self.rows = rows = spells.rows[source].with_frame(
-            self._frame(cohort, spells, source, stop, held_at)
-        )
+        at = SubjectTimes(cohort, spells.subject[source], stop, held_at=(start + stop) / 2)
+        self.rows = rows = spells.rows[source].with_frame(self._frame(at, spells, source))
         self.ends_in_event = spells.happened[source] & (stop == spells.stop[source])
         reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
         splines = chosen.get("splines", {})
         self.design = Design(formula.terms.fixed, rows, splines, reach)
-        self.clustered = ClusterEffects(formula.terms.clustered, rows, links.clusters, splines)
+        self.clustered = ClusterEffects(name, formula.terms.clustered, rows, links.clusters, splines)
         self._own_designs = [self.design, *self.clustered.designs]
         self._time_terms = TimeTerms(self._own_designs, cohort.time, cohort.end.max())
         self.strata = pd.Index(sorted(as_labels(rows.frame, formula.strata).unique()))
@@ -87,42 +72,43 @@ class EventModel:
             raise DataError(
                 f"{name!r} has {len(self.strata)} strata; at most {MAX_STRATA} are supported."
             )
-        self.event_strata = self._stratum(rows.frame)[self.ends_in_event]
-        spanned = spells.from_zero() if from_zero else spells.on_clock
-        kind, knots = BASELINES[options.baseline], options.knots
-        self.baseline = kind(
-            spanned, chosen.get("knots") if knots is None and kind.takes_knots else knots
+        centre = {**chosen.get("centre", {}), **options.centre}
+        self.baseline = BASELINES[options.baseline](
+            name,
+            spells.from_zero() if from_zero else spells.on_clock,
+            options.knots,
+            {f"{name}_stratum": self.strata} if formula.strata else {},
+            {**chosen, "centre": centre},
         )
         self.nodes = options.nodes or self.baseline.default_nodes
 
-        self.associations = Associations(
-            formula,
-            self.design,
-            links.predictors,
-            links.frailties,
-            lambda term, source: association_design(term, source, cohort, rows.subject, stop, held_at),
-            stop,
-            self.ends_in_event,
-            chosen,
-        )
+        self.associations = Associations(formula, self.design, links, at, self.ends_in_event, chosen)
         self.covariates, self.terms = self.associations.covariates, self.associations.terms
-        self.gamma_labels = [self.design.labels[j] for j in self.covariates]
-        self.alpha_labels = [term.label for term in self.terms]
-        self.nonlinear = {k: term for k, term in enumerate(self.terms) if not term.is_linear}
-        self.curved_atoms = list(
-            dict.fromkeys(a for term in self.nonlinear.values() for a in term.atoms)
-        )
         self.w = self.design.matrix[:, self.covariates]
-        self.centre = self._choose_centre({**chosen.get("centre", {}), **options.centre})
-        self._refuse_confounded(len(cohort.end))
+        labels = [self.design.labels[j] for j in self.covariates]
+        self.gamma = Parameter(f"{name}_gamma", {f"{name}_term": labels})
+        self.alpha = Parameter(f"{name}_alpha", {f"{name}_association": [t.label for t in self.terms]})
+        self.coefficients = [parameter for parameter in (self.gamma, self.alpha) if parameter.size]
+        self._labels = [*self.gamma.labels, *self.alpha.labels]
+        self.centre = self._choose_centre(centre)
+        self._refuse_confounded()
 
-        own = {"gamma": len(self.covariates), "alpha": len(self.terms), "cluster": self.clustered.size}
-        self.sizes = {
-            n: size for source in self.associations.sources.values() for n, size in source.sizes.items()
-        }
-        self.sizes |= {f"{name}_{suffix}": size for suffix, size in own.items() if size}
-        *starts, self._after_last = np.cumsum([1, *self.sizes.values()]).tolist()
-        self._first = dict(zip(self.sizes, starts, strict=True))
+        # Linear terms are sums of columns, which read the vector theta: 1, and then these parameters.
+        self._linear = [term.features[0] for term in self.terms if term.is_linear]
+        read = {p.name: p for f in self._linear if isinstance(f, Value) for p in f.trajectory.parameters}
+        self._theta = [*read.values(), *self.coefficients, *self.clustered.parameters]
+        *starts, self._theta_size = np.cumsum([1, *(p.size for p in self._theta)]).tolist()
+        self._starts = {p.name: start for p, start in zip(self._theta, starts, strict=True)}
+        # The others are functions of features, whose arrays are told apart by these prefixes.
+        self._nonlinear = {k: term for k, term in enumerate(self.terms) if not term.is_linear}
+        features = dict.fromkeys(f for term in self._nonlinear.values() for f in term.features)
+        self._prefixes = {feature: f"feature{k}_" for k, feature in enumerate(features)}
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """Its own, of those that the likelihood reads."""
+        baseline = [*self.baseline.shapes, self.baseline.log_baseline]
+        return [*self.coefficients, *self.clustered.parameters, *baseline]
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -139,14 +125,9 @@ class EventModel:
         times = column_names(self.formula.start, self.formula.stop)
         return [column for column in column_names(self.formula.status) if column not in times]
 
-    @property
-    def is_weibull(self) -> bool:
-        return isinstance(self.baseline, Weibull)
-
-    def _frame(
-        self, cohort: Cohort, spells: Spells, source: np.ndarray, time: np.ndarray, held_at: np.ndarray
-    ) -> pd.DataFrame:
-        frame = cohort.covariates(self.cohort_columns, spells.subject[source], time, held_at)
+    def _frame(self, at: SubjectTimes, spells: Spells, source: np.ndarray) -> pd.DataFrame:
+        """The formula's columns at times that lie in the spells `source`."""
+        frame = at.cohort.covariates(self.cohort_columns, at.subject, at.time, at.held_at)
         for column in self.formula.predictors:
             if column not in frame:
                 frame[column] = spells.rows.frame[column].array.take(source)
@@ -163,49 +144,78 @@ class EventModel:
 
     def _choose_centre(self, given: Mapping[str, float]) -> dict[str, float]:
         means = stable_mean(np.hstack([self.w, self.associations.term_levels]))
-        centre = dict(zip(self.gamma_labels + self.alpha_labels, means.tolist(), strict=True))
-        if self.is_weibull:
-            if "time" in centre:
-                raise FormulaError("With a Weibull baseline, no term may be named `time`. Rename it.")
-            centre["time"] = float(np.exp(np.log(self.event_times).mean()))
-        for label, value in given.items():
+        centre = dict(zip(self._labels, means, strict=True))
+        if centre.keys() & self.baseline.centre.keys():
+            kind = type(self.baseline).__name__
+            raise FormulaError(f"With a {kind} baseline, no term may be named `time`. Rename it.")
+        centre |= self.baseline.centre
+        for label in given:
             check_choice(f"term in `centre` of {self.name!r}:", label, centre)
-            if not (isinstance(value, Real) and np.isfinite(float(value))) or (
-                label == "time" and value <= 0
-            ):
-                raise FormulaError(f"{value!r} cannot be the centre of {label!r}.")
-        return centre | {label: float(value) for label, value in given.items()}
+        return {label: float(given.get(label, value)) for label, value in centre.items()}
 
-    def _refuse_confounded(self, count: int) -> None:
+    def _refuse_confounded(self) -> None:
         """Terms that are collinear for arbitrary beta and b are collinear for all."""
-        rng, subject, found = np.random.default_rng(0), self.rows.subject, self.associations
-        atoms = {atom: rng.normal(size=count)[subject] for atom in found.sizes}
-        drawn = {}
-        for source in dict.fromkeys(found.sources.values()):
-            fixed, unit = source.x.shape[1], np.sqrt((source.matrix**2).mean(axis=0))
-            drawn[source] = rng.normal(size=(count, len(unit)))[subject] / unit
-            drawn[source][:, :fixed] = drawn[source][0, :fixed]
-            for j, effect in enumerate(source.effects.tolist(), start=fixed):
-                atoms[Atom(effect=effect)] = drawn[source][:, j]
-        for atom, design in found.designs.items():
-            atoms[atom] = (design * drawn[found.sources[atom]]).sum(axis=1)
-        plausible = {
-            a: found.levels[a].mean()
-            + found.sizes[a].spread * (atoms[a] - atoms[a].mean()) / (atoms[a].std() or 1)
-            for a in self.curved_atoms
-        }
-        with np.errstate(all="ignore"):
-            values = [
-                t(atoms if t.is_linear else plausible) * self.design.matrix[:, t.column]
-                for t in self.terms
-            ]
-        columns = [
-            np.eye(len(self.strata))[self._stratum(self.rows.frame)],
-            self.w,
-            *np.nan_to_num(values),
-        ]
-        labels = ["the baseline hazard"] * len(self.strata) + self.gamma_labels + self.alpha_labels
-        refuse_collinear(np.column_stack(columns), labels, f"the hazard of {self.name!r}")
+        by_stratum = np.eye(len(self.strata))[self._stratum(self.rows.frame)]
+        columns = np.hstack([by_stratum, self.w, self.associations.arbitrary_terms(self.rows.subject)])
+        labels = ["the baseline hazard"] * len(self.strata) + self._labels
+        refuse_collinear(columns, labels, f"the hazard of {self.name!r}")
+
+    def add_parameters(self, priors: Priors, cohort: Cohort) -> None:
+        values = pm.modelcontext(None).named_vars
+        if self.terms:
+            self._add_alpha(priors)
+        if self.covariates:
+            self._add_gamma(priors, values)
+        self.clustered.add_parameters(priors, cohort, self.ends_in_event, 1.0)
+        event_strata = self._stratum(self.rows.frame)[self.ends_in_event]
+        self.baseline.add_parameters(priors, self.spells, event_strata)
+        self.baseline.add_derived(values, self.centring(values))
+
+    def _add_alpha(self, priors: Priors) -> None:
+        name, covariance = self.alpha.name, self.associations.covariance
+        if self.options.shrinkage is None:
+            root = np.linalg.inv(np.linalg.cholesky(covariance)).T
+            zeros = hyperparameter("zeros", np.zeros(len(root)))
+            priors.normal(self.alpha, "Normal: 0, SD 2.5 per SD of each term", zeros, root, 2.5)
+            return
+        if name in priors.given:
+            raise FormulaError(f"Give {name!r} a prior or `shrinkage`, not both.")
+        variance, events = np.diagonal(covariance), self.spells.happened.sum()
+        sd = self._shrinkage(priors, events) * hyperparameter(f"{name}_unit", variance**-0.5)
+        information = hyperparameter(f"{name}_information", events * variance)
+        text = f"Normal: 0, SD by {self.options.shrinkage}, per SD of each term"
+        priors.add(self.alpha, text, PartlyCentredNormal, sd, information)
+        priors.details[name] = f", which are {listed(np.sqrt(variance))}"
+
+    def _shrinkage(self, priors: Priors, events: int) -> Any:
+        """The horseshoe is Piironen and Vehtari's (2017), expecting half the terms to matter."""
+        check_choice("`shrinkage`", self.options.shrinkage, ["ridge", "horseshoe"])
+        overall = Parameter(f"{self.name}_shrinkage", positive=True)
+        if self.options.shrinkage == "ridge":
+            return priors.half_normal(overall, 1.0)
+        local = Parameter(f"{self.name}_local_shrinkage", self.alpha.coords, positive=True)
+        scale = hyperparameter(f"{overall.name}_scale", events**-0.5)
+        sd = priors.add(overall, f"HalfStudentT(3, {events**-0.5:.3g})", pm.HalfStudentT, 3, scale)
+        sd = sd * priors.add_dist(local, pm.HalfCauchy.dist(1))
+        return (sd**-2 + 2.5**-2) ** -0.5
+
+    def _add_gamma(self, priors: Priors, values: Named) -> None:
+        w = self.w - self.w.mean(axis=0)
+        root, mean = whitening(w), hyperparameter("zeros", np.zeros(w.shape[1]))
+        if any(np.ptp(self.design.matrix[:, term.column]) for term in self.terms):
+            # Beside value(m):x, the effect of x is at m = 0. Centre its prior at a typical m instead.
+            slopes = root @ (w @ root).T @ self.associations.term_levels / len(w)
+            shift = hyperparameter(f"{self.gamma.name}_shift", slopes)
+            mean = -(shift * values[self.alpha.name]).sum(-1)
+        priors.normal(self.gamma, "Normal: 0, SD 2.5 per orthonormal term", mean, root, 2.5)
+
+    def centring(self, values: Named) -> Any:
+        """What the centres take from the log hazard: log_baseline less this is the usual intercept."""
+        total = self.baseline.centring(values)
+        for parameter in self.coefficients:
+            centres = np.array([self.centre[label] for label in parameter.labels])
+            total = total + (values[parameter.name] * centres).sum()
+        return total
 
     def breaks(self, cohort: Cohort, spells: Spells) -> Breaks:
         """Where the hazard's terms jump or bend."""
@@ -213,93 +223,66 @@ class EventModel:
 
         def rows() -> tuple[np.ndarray, pd.DataFrame]:
             spell, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
-            return spells.subject[spell], self._frame(cohort, spells, spell, stop, (start + stop) / 2)
+            at = SubjectTimes(cohort, spells.subject[spell], stop, held_at=(start + stop) / 2)
+            return at.subject, self._frame(at, spells, spell)
 
         breaks = Breaks(changes) | self._time_terms.breaks(cohort, rows, last)
-        for atom, source in self.associations.sources.items():
-            breaks |= association_breaks(atom.association, source, cohort, last)
+        for feature in self.associations.of_trajectories:
+            breaks |= feature.breaks(cohort, last)
         return breaks
 
     def arrays(
         self, cohort: Cohort, spells: Spells, group: np.ndarray, groups: int, refinement: int
     ) -> dict[str, np.ndarray]:
-        """The kernels' data for any intervals at risk, to be summed by each interval's `group`."""
-        sources = self.associations.sources
+        """The data of `sums` for any intervals at risk, to be summed by each interval's `group`."""
 
         def stratum(spell: np.ndarray, time: np.ndarray) -> np.ndarray:
-            frame = self._frame(cohort, spells, spell, time, time)
-            return self._stratum(cohort.in_force(frame, spells.subject[spell], time))
+            at = SubjectTimes(cohort, spells.subject[spell], time, time)
+            return self._stratum(cohort.in_force(self._frame(at, spells, spell), at.subject, time))
 
-        panels = Panels(
-            self.baseline,
-            spells,
-            self.nodes * refinement,
-            self.breaks(cohort, spells),
-            stratum=stratum,
-            columns=len(self.design.labels) + sum(s.matrix.shape[1] for s in sources.values()),
-        )
-        shape, times = panels.times.shape, panels.times.ravel()
-        owners = self.links.clusters.owners(cohort, panels.stretch_subject)
-        spell, subject, held_at = (
-            np.tile(a, shape[0]) for a in (panels.spell, panels.subject, panels.held_at)
-        )
-        frame = self._frame(cohort, spells, spell, times, held_at)
+        nodes, breaks = self.nodes * refinement, self.breaks(cohort, spells)
+        width = len(self.design.labels) + sum(d.shape[1] for d in self.associations.designs.values())
+        panels = Panels(self.baseline, spells, nodes, breaks, stratum=stratum, columns=width)
+        spell, held_at = np.tile(panels.spell, nodes), np.tile(panels.held_at, nodes)
+        at = SubjectTimes(cohort, spells.subject[spell], panels.times.ravel(), held_at)
+        frame = self._frame(at, spells, spell)
 
         def by_node(rows: np.ndarray) -> np.ndarray:
-            return rows.T.reshape(rows.shape[1], *shape)
+            return rows.T.reshape(rows.shape[1], *panels.times.shape)
 
-        design, *clustered = (
-            by_node(cohort.accrued(own, frame, subject, held_at)) for own in self._own_designs
-        )
-        designs = {
-            atom: by_node(association_design(atom.association, source, cohort, subject, times, held_at))
-            for atom, source in sources.items()
-        }
-        by_cluster = itertools.chain.from_iterable(clustered)
-        columns = itertools.chain(
-            self._linear_columns(design, designs),
-            self.clustered.columns(by_cluster, self._first.get(f"{self.name}_cluster", 0), ONE),
-            self._weibull_columns(panels) if self.is_weibull else [],
-        )
-        linear, bases = factorise(columns, owners, panels.stretch, shape[0])
-        arrays = linear._asdict() | panels.arrays(bases, group, groups)._asdict()
-        if not self.nonlinear:
+        own = np.hstack([cohort.accrued(d, frame, at.subject, held_at) for d in self._own_designs])
+        design, by_cluster = np.split(by_node(own), [len(self.design.labels)])
+        designs = {feature: by_node(feature.design(at)) for feature in dict.fromkeys(self._linear)}
+        members = self.links.clusters.membership(cohort, panels.stretch_subject)
+        columns = self._columns(design, by_cluster, designs)
+        arrays = panels.arrays(columns, self._theta_size, members, group, groups)
+        if not self._nonlinear:
             return arrays | {"curve": np.zeros((0, 0))}
-        sums = [self._atom_columns(atom, designs, np.ones(shape), ONE) for atom in self.curved_atoms]
-        curved = stacked(sums, np.tile(owners[:, panels.stretch], shape[0]))._asdict()
-        modifiers = np.array([design[term.column].ravel() for term in self.nonlinear.values()])
-        return (
-            arrays
-            | {f"atom_{field}": array for field, array in curved.items()}
-            | {"modifiers": modifiers}
-        )
+        for feature, prefix in self._prefixes.items():
+            arrays |= prefixed(prefix, feature.arrays(at, nodes))
+        return arrays | {"modifiers": design[[term.column for term in self._nonlinear.values()]]}
 
-    def _atom_columns(
-        self, atom: Atom, designs: Mapping[Atom, np.ndarray], modifier: np.ndarray, factor: int
+    def _columns(
+        self, design: np.ndarray, by_cluster: np.ndarray, features: Mapping[Feature, np.ndarray]
     ) -> Iterator[Column]:
-        if source := self.associations.sources.get(atom):
-            yield from source.columns(
-                designs[atom] * modifier, self._first[f"{source.name}_beta"], factor
-            )
-        else:
-            yield Column(modifier, factor, effect=atom.effect)
-
-    def _linear_columns(
-        self, design: np.ndarray, designs: Mapping[Atom, np.ndarray]
-    ) -> Iterator[Column]:
-        ones = np.ones(design.shape[1:])
+        ones, starts = np.ones(design.shape[1:]), self._starts
         frailty = self.links.frailties.get(self.name)
         yield Column(0 * ones, ONE) if frailty is None else Column(ones, ONE, effect=frailty)
-        for k, j in enumerate(self.covariates, start=self._first.get(f"{self.name}_gamma", 0)):
+        for k, j in enumerate(self.covariates, start=starts.get(self.gamma.name, 0)):
             yield Column(design[j] - self.centre[self.design.labels[j]], k)
-        for k, term in enumerate(self.terms, start=self._first.get(f"{self.name}_alpha", 0)):
+        for k, term in enumerate(self.terms, start=starts.get(self.alpha.name, 0)):
             yield Column(-self.centre[term.label] * ones, k)
             if term.is_linear:
-                yield from self._atom_columns(term.atoms[0], designs, design[term.column], k)
+                (feature,) = term.features
+                yield from feature.columns(features[feature] * design[term.column], starts, k)
+        yield from self.clustered.columns(by_cluster, starts.get(self.clustered.effects.name, 0), ONE)
 
-    def _weibull_columns(self, panels: Panels) -> Iterator[Column]:
-        log_time = np.log(panels.clock / self.centre["time"])
-        for k in range(len(self.strata)):
-            is_own = np.broadcast_to(panels.stratum == k, log_time.shape)
-            yield Column(1.0 * (is_own & panels.after_zero), self._after_last + k)
-            yield Column(log_time * is_own, self._after_last + len(self.strata) + k)
+    def sums(self, values: Named, b: Any, data: Named) -> Any:
+        """For each group of `arrays`: the log hazards at its events, less its cumulative hazard."""
+        features = {f: f(values, b, data, prefix) for f, prefix in self._prefixes.items()}
+        parts = [
+            values[self.alpha.name][k] * term(features) * data["modifiers"][j]
+            for j, (k, term) in enumerate(self._nonlinear.items())
+        ]
+        curve = sum(parts) if parts else data["curve"]
+        return hazard_sums(self.baseline, values, [values[p.name] for p in self._theta], b, curve, data)

@@ -1,48 +1,38 @@
-"""What each alpha multiplies: products of functions of atoms, times a column of the event's design.
+"""What each alpha multiplies: products of functions of features, times a column of the event's design.
 
 The functions here take NumPy arrays or PyTensor graphs.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_jm.data.cohort import SubjectTimes
 from pymc_jm.data.design import Design
 from pymc_jm.errors import FormulaError
 from pymc_jm.formulas.expressions import columns_of, evaluating, value_of
 from pymc_jm.formulas.grammar import Call, Tree, is_call, walk
-from pymc_jm.formulas.syntax import Association, EventFormula
+from pymc_jm.formulas.syntax import EventFormula
 from pymc_jm.ml.integration.quadrature import sobol
-from pymc_jm.model.hazard.associations import RATES, Size, rough_size, typical_levels
-from pymc_jm.model.longitudinal.predictors import LinearPredictor
+from pymc_jm.model.hazard.associations import (
+    ASSOCIATIONS,
+    Factor,
+    Feature,
+    Links,
+    RandomEffect,
+    Rate,
+    Value,
+    Values,
+)
 
 MAX_BASES = 10
 MAX_TERMS = 200
 SAMPLE = 512
 OF_COLUMNS = "bs", "cr", "cs", "cc", "ns", "poly", "center", "scale", "standardize", "C", "factor", "cut"
-
-
-class Atom(NamedTuple):
-    """A linear function of the parameters and effects: an association, or one column of b."""
-
-    association: Any = None
-    effect: int = -1
-
-
-type Values = Mapping[Atom, Any]
-
-
-class Factor(NamedTuple):
-    label: str
-    atoms: tuple[Atom, ...]
-    function: Callable[[Values], Any] | None = None  # by default, its one atom
-
-    def __call__(self, values: Values) -> Any:
-        return self.function(values) if self.function else values[self.atoms[0]]
 
 
 class Term(NamedTuple):
@@ -51,8 +41,8 @@ class Term(NamedTuple):
     factors: tuple[Factor, ...]
 
     @property
-    def atoms(self) -> list[Atom]:
-        return [atom for factor in self.factors for atom in factor.atoms]
+    def features(self) -> list[Feature]:
+        return [feature for factor in self.factors for feature in factor.features]
 
     @property
     def is_linear(self) -> bool:
@@ -63,16 +53,14 @@ class Term(NamedTuple):
 
 
 class Associations:
-    """An event formula's atoms and terms, with their rough sizes.
-
-    `rows` gives an association's design at the `times`, of which some are events'.
+    """An event formula's features and terms, with their rough sizes at some times, `at`.
 
     Attributes
     ----------
-    sources
-        The predictor behind each atom that is an association.
-    levels, sizes
-        Each atom's typical value at each of the times, and its rough size.
+    of_trajectories, effects
+        The features of those two sorts, the second by column of b.
+    designs, levels, sizes
+        Each feature's design and typical value at each of the times, and its rough size.
     knots
         Of each spline of an association, and the centre of each polynomial.
     """
@@ -81,33 +69,27 @@ class Associations:
         self,
         formula: EventFormula,
         design: Design,
-        predictors: Mapping[str, LinearPredictor],
-        frailties: Mapping[str, int],
-        rows: Callable[[Association, LinearPredictor], np.ndarray],
-        times: np.ndarray,
+        links: Links,
+        at: SubjectTimes,
         is_event: np.ndarray,
         chosen: Mapping[str, Any],
     ) -> None:
-        self.sources: dict[Atom, LinearPredictor] = {}
-        self.sizes: dict[Atom, Size] = {}
         self.knots: dict[str, list[float]] = {}
-        self._chosen = chosen
+        self._chosen, self._markers = chosen, links.markers.values()
         factors = {
-            label: list(self._factors(association, predictors, frailties))
+            label: ASSOCIATIONS[association.kind].factors(association, links)
             for label, association in formula.associations.items()
         }
-        self.designs = {atom: rows(atom.association, source) for atom, source in self.sources.items()}
-        for atom, source in self.sources.items():
-            self.sizes[atom] = rough_size(source, self.designs[atom], is_event)
-        rates = {
-            a.association.label: self.sizes[a].mean for a in self.sources if a.association.kind in RATES
-        }
+        features = [factor.features[0] for own in factors.values() for factor in own]
+        self.effects = {f.index: f for f in features if isinstance(f, RandomEffect)}
+        self.of_trajectories = [f for f in features if isinstance(f, Value)]
+        features = [*self.effects.values(), *self.of_trajectories]
+        self.designs: dict[Feature, np.ndarray] = {f: f.design(at) for f in features}
+        self.sizes = {f: f.rough_size(rows, is_event) for f, rows in self.designs.items()}
+        rates = {f.association.label: self.sizes[f].mean for f in features if isinstance(f, Rate)}
         self._rates = chosen.get("rates", rates)
-        self.levels = {atom: np.zeros(len(times)) for atom in self.sizes}
-        for atom, source in self.sources.items():
-            rate = self._rates.get(atom.association.label, 0.0)
-            self.levels[atom] = typical_levels(atom.association, source, times, rate)
-        self._sample = self._plausible_values(predictors.values())
+        self.levels = {f: f.levels(at.time, self._rates) for f in features}
+        self._sample = self._plausible_values()
         factors |= {
             label: self._transformed(label, call, factors) for label, call in formula.transforms.items()
         }
@@ -122,50 +104,41 @@ class Associations:
                     "itself, as in `log(y) ~ ...`."
                 )
 
-    def _plausible_values(self, predictors: Iterable[LinearPredictor]) -> dict[Atom, np.ndarray]:
-        """Normal values of the atoms, at which nonlinear terms show their rough size.
+    def _plausible_values(self) -> dict[Feature, np.ndarray]:
+        """Normal values of the features, at which nonlinear terms show their rough size.
 
         They are independent, but for one marker's own effects: far from the origin of time, an
         intercept and a slope are nearly collinear, and only their combination is small.
         """
-        normal = dict(
-            zip(self.sizes, sobol(max(len(self.sizes), 1), SAMPLE).nodes[..., 0].T, strict=False)
-        )
-        sample = {a: self.levels[a].mean() + self.sizes[a].spread * z for a, z in normal.items()}
-        for predictor in predictors:
-            atoms = [Atom(effect=effect) for effect in predictor.effects.tolist()]
-            if atoms and atoms[0] in sample:
-                root = np.linalg.cholesky(predictor.variation.covariance)
-                sample |= zip(atoms, root @ [normal[atom] for atom in atoms], strict=True)
+        nodes = sobol(max(len(self.sizes), 1), SAMPLE).nodes[..., 0].T
+        normal = dict(zip(self.sizes, nodes, strict=False))
+        sample = {f: self.levels[f].mean() + self.sizes[f].spread * z for f, z in normal.items()}
+        for marker in self._markers:
+            if shared := [self.effects[k] for k in marker.mean.effects.tolist() if k in self.effects]:
+                root = np.linalg.cholesky(marker.mean.variation.covariance)
+                sample |= zip(shared, root @ [normal[f] for f in shared], strict=True)
         return sample
 
-    def _factors(
-        self,
-        association: Association,
-        predictors: Mapping[str, LinearPredictor],
-        frailties: Mapping[str, int],
-    ) -> Iterator[Factor]:
-        label, kind, name = association.label, association.kind, association.marker
-
-        def effect(label: str, index: int, spread: float) -> Factor:
-            self.sizes[atom := Atom(effect=index)] = Size(0.0, spread, spread)
-            return Factor(label, (atom,))
-
-        if kind == "frailty":
-            if name not in frailties:
-                raise FormulaError(f"For {label}, add `(1 | id)` to the formula of {name!r}.")
-            yield effect(label, frailties[name], 1.0)
-        elif kind == "shared":
-            own = predictors[name]
-            labels = [f"{label}[{term}]" for term in own.random_labels]
-            yield from map(
-                effect, labels, own.effects.tolist(), np.diagonal(own.variation.covariance) ** 0.5
-            )
-        elif (source := predictors.get(f"{name}_log_sigma" if kind == "sd" else name)) is None:
-            raise FormulaError(f"For {label}, give {name!r} a formula such as `sigma='~ (1 | id)'`.")
-        else:
-            self.sources[atom := Atom(association)] = source
-            yield Factor(label, (atom,), (lambda values: np.exp(values[atom])) if kind == "sd" else None)
+    def arbitrary_terms(self, subject: np.ndarray) -> np.ndarray:
+        """Each term at each row of the design, for one arbitrary choice of beta and b."""
+        rng, count = np.random.default_rng(0), subject.max() + 1
+        b = {index: rng.normal(size=count)[subject] for index in self.effects}
+        coefficients = {}
+        for own in dict.fromkeys(f.trajectory for f in self.of_trajectories):
+            fixed, unit = own.x.shape[1], np.sqrt((own.matrix**2).mean(axis=0))
+            coefficients[own] = drawn = rng.normal(size=(count, len(unit)))[subject] / unit
+            drawn[:, :fixed] = drawn[0, :fixed]
+            b |= zip(own.effects.tolist(), drawn[:, fixed:].T, strict=False)
+        values: dict[Feature, np.ndarray] = {f: b[index] for index, f in self.effects.items()}
+        for feature in self.of_trajectories:
+            values[feature] = (self.designs[feature] * coefficients[feature.trajectory]).sum(axis=1)
+        plausible = {
+            f: self.levels[f].mean() + self.sizes[f].spread * (x - x.mean()) / (x.std() or 1)
+            for f, x in values.items()
+        }
+        with np.errstate(all="ignore"):
+            terms = [term(values if term.is_linear else plausible) for term in self.terms]
+            return np.nan_to_num(np.transpose(terms) * self._modifiers)
 
     def _transformed(
         self, label: str, call: Tree, known: Mapping[str, Sequence[Factor]]
@@ -183,30 +156,28 @@ class Associations:
                 "Multiply by a covariate outside it, with `:`."
             )
         inputs = {name: known[name][0] for name in names}
-        atoms = tuple(atom for factor in inputs.values() for atom in factor.atoms)
+        features = tuple(f for factor in inputs.values() for f in factor.features)
 
         def function(values: Values) -> Any:
             return 1.0 * value_of(inner, {name: factor(values) for name, factor in inputs.items()}, {})
 
         with evaluating(label):
-            sample = function(self._sample) + np.zeros_like(self._sample[atoms[0]])
+            sample = function(self._sample) + np.zeros_like(self._sample[features[0]])
             if basis is None:
-                return [Factor(label, atoms, function)]
+                return [Factor(label, features, function)]
             chosen = self._chosen.get("association knots", {}).get(label)
             options = [value_of(option, {}, {}) for option in basis.arguments[1:]]
             named = {name: value_of(option, {}, {}) for name, option in basis.keywords}
             self.knots[label], bases = BASES[basis.function](sample, chosen, *options, **named)
-        return [
-            Factor(f"{label}[{k}]", atoms, partial(lambda base, values: base(function(values)), base))
-            for k, base in enumerate(bases, start=1)
-        ]
+        composed = [partial(lambda base, values: base(function(values)), base) for base in bases]
+        return [Factor(f"{label}[{k}]", features, own) for k, own in enumerate(composed, start=1)]
 
     @property
     def term_levels(self) -> np.ndarray:
         """Each term's typical value at each row of the design."""
         levels = self._modifiers.copy()
         for column, term, typical in zip(levels.T, self.terms, self._typical, strict=True):
-            column *= self.levels[term.atoms[0]] if term.is_linear else typical.mean()
+            column *= self.levels[term.features[0]] if term.is_linear else typical.mean()
         return levels
 
     @property
@@ -214,8 +185,8 @@ class Associations:
         """Of the terms, roughly, between subjects at one time."""
         if "association covariance" in self._chosen:
             return np.array(self._chosen["association covariance"])
-        shares = {atom: size.between / size.spread for atom, size in self.sizes.items()}
-        narrowing = np.array([math.prod(map(shares.__getitem__, set(t.atoms))) for t in self.terms])
+        shares = {f: size.between / size.spread for f, size in self.sizes.items()}
+        narrowing = np.array([math.prod(shares[f] for f in set(t.features)) for t in self.terms])
         among = np.atleast_2d(np.cov(narrowing[:, None] * self._typical, bias=True))
         among[np.abs(among) < 1e-12 * np.sqrt(np.outer(np.diagonal(among), np.diagonal(among)))] = 0
         return among * (self._modifiers.T @ self._modifiers) / len(self._modifiers)
@@ -224,12 +195,8 @@ class Associations:
     def choices(self) -> dict[str, Any]:
         if not self.terms:
             return {}
-        covariance = self.covariance.tolist()
-        return {
-            "association knots": self.knots,
-            "rates": self._rates,
-            "association covariance": covariance,
-        }
+        own = {"association knots": self.knots, "rates": self._rates}
+        return own | {"association covariance": self.covariance.tolist()}
 
 
 def _sort_columns(

@@ -66,8 +66,7 @@ def _untied(spells: Spells, first: float) -> np.ndarray:
     stop, is_exact = spells.stop[spells.happened], spells.is_exact[spells.happened]
     distinct = np.unique(stop)
     start = np.r_[first, distinct][np.searchsorted(distinct, stop * (1 - ROUNDING))]
-    if spells.earliest is not None:
-        start = np.where(is_exact, start, spells.earliest[spells.happened])
+    start = np.where(is_exact, start, spells.opens[spells.happened])
     intervals = np.sort(keys(start, stop))
     before, after = (np.searchsorted(intervals, intervals, side) for side in ("left", "right"))
     share = (np.arange(len(stop)) - before + 1) / (after - before + 1)

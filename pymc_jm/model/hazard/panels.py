@@ -1,7 +1,8 @@
 """Intervals at risk, cut into panels within which the hazard is smooth."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +12,12 @@ from pymc_jm.data.follow_up import ROUNDING, Spells
 from pymc_jm.data.nodes import cut
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.hazard.baselines import Baseline
+from pymc_jm.model.priors import Named
+from pymc_jm.ops.columns import Column, factorise, linear_sums
+from pymc_jm.ops.likelihood_kernels import Hazard
 
 NO_BREAKS = Breaks()
-
-
-class HazardArrays(NamedTuple):
-    """The arguments of the `Hazard` kernel, after the coefficients."""
-
-    bases: np.ndarray
-    first: np.ndarray
-    weights: np.ndarray
-    happened: np.ndarray
-    stretch: np.ndarray
-    group: np.ndarray
-    groups: np.ndarray
+FIELDS = "bases", "first", "weights", "happened", "stretch", "group", "groups"  # as `Hazard` takes them
 
 
 class Panels:
@@ -39,11 +32,11 @@ class Panels:
         Of each stretch.
     stretch, spell, subject, stratum
         Of each panel.
-    clock, after_zero
-        The times on the baseline's own clock, and whether each panel starts after its zero.
     times, held_at
         (node, panel), with the last node just before the panel's end; and each panel's middle.
         Covariates are read there, so one recorded at the event time does not enter its hazard.
+    clock
+        The times on the baseline's own clock.
     """
 
     def __init__(
@@ -79,20 +72,43 @@ class Panels:
         self.subject, origin = spells.subject[self.spell], origin[self.spell]
 
         clock, self._weights = baseline.nodes(start, stop, nodes)
-        self.clock, self.after_zero = clock * (1 - ROUNDING), start > 0
+        self.clock, self._after_zero = clock * (1 - ROUNDING), start > 0
         self.times = (clock + origin) * (1 - ROUNDING)
         self.held_at = ((start + stop) / 2 + origin) * (1 - ROUNDING)
         self._baseline = baseline
 
-    def arrays(self, trend_bases: Sequence[np.ndarray], group: np.ndarray, groups: int) -> HazardArrays:
-        """The first of `trend_bases` is the constant 1, and `group` is each spell's."""
-        first, bases = self._baseline.basis(self.clock)
-        return HazardArrays(
-            np.array([*trend_bases, *bases[1:]], dtype=np.float32)[1:],
-            first + self.stratum * self._baseline.size,
-            self._weights,
-            self._happened * 1.0,
-            self.stretch,
-            group[self.spell],
-            np.array([groups]),
-        )
+    def _baseline_columns(self, first: int) -> Iterator[Column]:
+        terms = self._baseline.time_terms(self.clock, self._after_zero)
+        pairs = itertools.product(terms, range(self._baseline.count))
+        for k, (term, stratum) in enumerate(pairs, start=first):
+            yield Column(term * (self.stratum == stratum), k)
+
+    def arrays(
+        self, columns: Iterable[Column], size: int, members: np.ndarray, group: np.ndarray, groups: int
+    ) -> dict[str, np.ndarray]:
+        """The data of `hazard_sums`, if the log hazard ratio is the columns' sum.
+
+        They read a theta of this `size`. `members` are the stretches', and `group` is each spell's.
+        """
+        columns = itertools.chain(columns, self._baseline_columns(size))
+        linear, trends = factorise(columns, members, self.stretch, len(self.times))
+        first, splines = self._baseline.basis(self.clock)
+        return linear | {
+            "bases": np.array([*trends, *splines[1:]], dtype=np.float32)[1:],
+            "first": first + self.stratum * self._baseline.size,
+            "weights": self._weights,
+            "happened": self._happened * 1.0,
+            "stretch": self.stretch,
+            "group": group[self.spell],
+            "groups": np.array([groups]),
+        }
+
+
+def hazard_sums(baseline: Baseline, values: Named, theta: list, b: Any, curve: Any, data: Named) -> Any:
+    """For each group of panels: the log hazards at its events, less its cumulative hazard.
+
+    `theta` holds the parameters that the columns read. Unless it is empty, `curve` adds to their sum.
+    """
+    trend = linear_sums([*theta, *baseline.time_coefficients(values)], b, data)
+    coefficients = values[baseline.log_baseline.name].ravel()
+    return Hazard().apply(trend, coefficients, curve, *(data[field] for field in FIELDS))

@@ -27,10 +27,8 @@ class Windows:
     """Of rival events' spells. A part of a window is a group of its own, after each subject's."""
 
     def __init__(self, rivals: Sequence[Spells], subjects: int, refinement: int) -> None:
-        vague = [own[own.happened & ~own.is_exact] for own in rivals]
-        opens = np.concatenate(
-            [keys(own.subject, own.stop if own.earliest is None else own.earliest) for own in vague]
-        )
+        vague = [own[own.is_vague] for own in rivals]
+        opens = np.concatenate([keys(own.subject, own.opens) for own in vague])
         order = np.argsort(opens)
         self.subject, start = opens.real[order].astype(np.int64), opens.imag[order]
         stop = np.concatenate([own.stop for own in vague])[order]
@@ -62,7 +60,7 @@ def window_terms(
 ) -> tuple[Array, Array, Array]:
     """Each subject's log-probability of its windows; its slopes; and each part's share of its window's.
 
-    `sums` is (rival, group), as the hazard kernel gives them, and `subjects` holds their number.
+    `sums` is (rival, group), as `hazard_sums` gives them, and `subjects` holds their number.
     """
     by_subject, slopes = np.zeros(subjects[0]), np.zeros(sums.shape)
     parts = (sums.shape[1] - subjects[0]) // max(len(cause), 1)

@@ -30,6 +30,5 @@ def log_jacobians(marker: MarkerModel) -> np.ndarray:
         logs = np.log(np.where(np.isfinite(slope), slope, np.fmin(up, down) / resolution))
     # A value that has a probability, rather than a density, has the same one on every scale.
     limits = [values for side, values in marker.by_row(marker.rows).items() if side in LIMITS]
-    has_mass = np.any([marker.y == limit for limit in limits], axis=0)
-    has_mass = has_mass | (marker.y == 0) & (marker.family.name == "hurdle_lognormal")
+    has_mass = np.any([marker.y == value for value in [*limits, *marker.family.point_masses]], axis=0)
     return np.where(has_mass | ~np.isfinite(logs), 0, logs)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
+from pymc.printing import str_for_dist
 from pymc.pytensorf import compile as compile_graph
 from pymc.pytensorf import reseed_rngs
 
@@ -15,13 +17,13 @@ from pymc_jm.data.cohort import Cohort
 from pymc_jm.data.tables import MARKER, Table
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.formulas.expressions import column_names, evaluate
-from pymc_jm.formulas.families import RESIDUAL_SD, Family, families
+from pymc_jm.formulas.families import RESIDUAL_SD, Family, Gaussian, families
 from pymc_jm.formulas.options import check_choice
 from pymc_jm.formulas.syntax import MarkerFormula
 from pymc_jm.model.clusters import Clusters
 from pymc_jm.model.longitudinal.predictors import LinearPredictor
+from pymc_jm.model.priors import Parameter, Priors, allows, check_distribution, hyperparameter
 
-MAX_LEVELS = 50
 LIMITS = "lower", "upper"
 
 
@@ -38,9 +40,9 @@ def choose_family(name: str, given: str | Family, formula: MarkerFormula) -> Fam
     if not isinstance(given, Family):
         check_choice("family", given, families())
         given = families()[given]
-    if ("trials" in formula.by_row) != (given.name in ("binomial", "beta_binomial")):
+    if ("trials" in formula.by_row) != given.takes_trials:
         raise FormulaError(f"For {name!r}: the binomial families need `trials`, and no other takes it.")
-    if formula.by_row.keys() & LIMITS and given.name != "gaussian":
+    if formula.by_row.keys() & LIMITS and not isinstance(given, Gaussian):
         raise FormulaError(f"For {name!r}: only the Gaussian family takes detection limits.")
     if formula.sigma and given.parameters.get("sigma") is not RESIDUAL_SD:
         raise FormulaError(f"For {name!r}: family {given.name!r} has no residual SD to give a formula.")
@@ -60,6 +62,7 @@ class MarkerModel:
         choices: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self.name, self.formula, self.family, self._position = name, formula, family, position
+        self.likelihood_name, self.jacobian_name = f"{name}_likelihood", f"{name}_jacobian"
         self.response_columns = column_names(formula.response)
         self.response_state: dict[str, Any] = {}
         self._by_row_state: dict[str, Any] = {}
@@ -67,7 +70,8 @@ class MarkerModel:
         rows = self._measured_rows(cohort)
         if not len(rows.subject):
             raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
-        self.response_levels = self._levels(evaluate(formula.response, rows.frame, self.response_state))
+        measured = evaluate(formula.response, rows.frame, self.response_state)
+        self.response_levels = family.levels(measured, formula.response)
         self.rows, self.time, self.y = self.measurements(cohort)
         by_row = self.by_row(rows)
         shares = self.y / np.maximum(by_row.get("trials", 1), 1)
@@ -90,9 +94,10 @@ class MarkerModel:
         )
         self.log_sigma = None
         if formula.sigma:
-            rough, chosen = self.mean.variation, choices.get(f"{name}_log_sigma", {})
+            rough, sigma_name = self.mean.variation, f"{name}_log_sigma"
+            chosen = choices.get(sigma_name, {})
             self.log_sigma = predictor(
-                f"{name}_log_sigma",
+                sigma_name,
                 formula.sigma,
                 first_effect=first_effect + len(self.mean.effects),
                 level=chosen.get("level", np.log(rough.sigma)),
@@ -101,24 +106,38 @@ class MarkerModel:
                 chosen=chosen,
             )
         self.predictors = [self.mean, *filter(None, [self.log_sigma])]
-        self.parameters = [p for p in family.parameters if p != "sigma" or not formula.sigma]
+        arguments = [p for p in family.parameters if p != "sigma" or not formula.sigma]
+        self.family_parameters = {argument: self._parameter(argument) for argument in arguments}
+        self.parameters = [p for own in self.predictors for p in own.parameters]
+        self.parameters += self.family_parameters.values()
         # Then each subject's rows reduce to a few, whatever the number of visits.
-        self.is_plain_gaussian = family is families()["gaussian"] and not (formula.sigma or by_row)
+        self.is_plain_gaussian = isinstance(family, Gaussian) and not (formula.sigma or by_row)
 
-    def _levels(self, examples: pd.Series) -> list[Any]:
-        """The labels that the response's codes 0, 1, ... stand for, if it is a factor."""
-        is_factor, response = examples.dtype == "category", self.formula.response
-        if self.family.name == "ordinal":
-            if is_factor and not examples.cat.ordered:
-                raise DataError(
-                    f"The order of the labels of `{response}` is unknown. Use numbers, or "
-                    "`pd.Categorical(..., categories=[...], ordered=True)`."
-                )
-            if not 3 <= examples.nunique() <= MAX_LEVELS:
-                raise DataError(f"`{response}` has {examples.nunique()} levels; 3 to {MAX_LEVELS} work.")
-        elif not (self.family.name == "bernoulli" and is_factor and examples.nunique() == 2):
-            return []
-        return examples.astype("category").cat.remove_unused_categories().cat.categories.tolist()
+    def _parameter(self, argument: str) -> Parameter:
+        name, prior = f"{self.name}_{argument}", self.family.parameters[argument]
+        positive = prior is RESIDUAL_SD
+        if not positive:
+            check_distribution(name, prior)
+            positive = isinstance(prior.owner.op, PositiveContinuous | UnitContinuous)
+        coords = self.family.coords(self.name, self.response_levels)
+        return Parameter(name, coords, f"{argument}[{{}}]", positive)
+
+    def add_parameters(self, priors: Priors, cohort: Cohort) -> None:
+        for predictor in self.predictors:
+            predictor.add_parameters(priors, cohort)
+        for argument, parameter in self.family_parameters.items():
+            name, default = parameter.name, self.family.parameters[argument]
+            if default is RESIDUAL_SD:
+                # With one visit each, the data cannot tell noise from level, so this keeps it off zero.
+                rate = 1 / self.mean.spread
+                beta = hyperparameter(f"{name}_rate", rate)
+                priors.add(parameter, f"Gamma(2, {rate:.3g})", pm.Gamma, 2, beta)
+                continue
+            edges = (-1e-9, 1 + 1e-9) if name in priors.given else ()
+            if any(allows(priors.given[name], x) and not allows(default, x) for x in edges):
+                text = str_for_dist(default)
+                raise FormulaError(f"The prior of {name!r} must keep to the range of {text}.")
+            priors.add_dist(parameter, default)
 
     def is_own(self, visits: Table) -> np.ndarray:
         """All rows, unless each marker came with a table of its own."""
@@ -146,9 +165,8 @@ class MarkerModel:
             rows.refuse(is_wrong, f"The `trials` of {self.name!r} are not a count", "Correct them.")
             found["trials"] = found["trials"].astype(np.int64)
         if found.keys() >= set(LIMITS):
-            rows.refuse(
-                found["lower"] >= found["upper"], "`lower` is not below `upper`", "Correct them."
-            )
+            is_wrong = found["lower"] >= found["upper"]
+            rows.refuse(is_wrong, "`lower` is not below `upper`", "Correct them.")
         return found
 
     def measurements(self, cohort: Cohort) -> Measurements:
@@ -175,9 +193,9 @@ class MarkerModel:
 
     @cached_property
     def is_discrete(self) -> bool:
-        arguments = dict.fromkeys([*self.family.parameters, *self.formula.by_row.keys() & {"trials"}], 1)
-        if self.family.name == "ordinal":  # whose `gaps` are a vector
-            return True
+        arguments: dict[str, Any] = {"trials": 1} if self.family.takes_trials else {}
+        arguments |= {argument: np.ones(p.shape) for argument, p in self.family_parameters.items()}
+        arguments |= {"sigma": 1.0} if self.log_sigma else {}
         return not self.family.distribution(pt.dscalar(), **arguments).dtype.startswith("float")
 
     def distribution(self, m: Any, arguments: Mapping[str, Any]) -> Any:
@@ -193,12 +211,8 @@ class MarkerModel:
                 for name, x in arguments.items()
             }
             mean = pt.dvector()
-            self._sampler = compile_graph(
-                [mean, *inputs.values()],
-                self.distribution(mean, inputs),
-                mode="FAST_COMPILE",
-                return_updates=True,
-            )
+            graph = [mean, *inputs.values()], self.distribution(mean, inputs)
+            self._sampler = compile_graph(*graph, mode="FAST_COMPILE", return_updates=True)
         function, generators = self._sampler
         reseed_rngs(list(generators), int(rng.integers(2**63)))
         return function(m, *arguments.values())

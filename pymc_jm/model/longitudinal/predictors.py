@@ -1,4 +1,4 @@
-"""A linear predictor as a function of time: a marker's own, or that of its log residual SD."""
+"""A trajectory that is linear in its parameters: a marker's own, or that of its log residual SD."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,22 +9,21 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from pymc_jm.data.breaks import Breaks, TimeTerms
-from pymc_jm.data.cohort import Cohort
-from pymc_jm.data.design import Design, refuse_collinear, splines_of
+from pymc_jm.data.cohort import Cohort, SubjectTimes
+from pymc_jm.data.design import Design, refuse_collinear, splines_of, whitening
 from pymc_jm.data.tables import Table
 from pymc_jm.formulas.syntax import Terms
 from pymc_jm.model.clusters import ClusterEffects, Clusters
-from pymc_jm.model.longitudinal.variation import Variation, rough_variation, whitening
-from pymc_jm.ops.columns import ONE, Column, LinearArrays, stacked
-
-
-def coefficient_spreads(design: np.ndarray, spread: float) -> np.ndarray:
-    """The SD of each coefficient, if each orthonormal term has an SD of `spread`."""
-    return spread * np.sqrt((whitening(design) ** 2).sum(axis=1))
+from pymc_jm.model.longitudinal.variation import Variation, rough_variation
+from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
+from pymc_jm.ops.columns import ONE, Column, linear_sums, stacked
 
 
 class LinearPredictor:
-    """X beta + Z b + any cluster's effects. A design holds their columns side by side.
+    """X beta + Z b + any cluster's effects, as a function of the parameters, the effects and time.
+
+    Any trajectory is called on the `arrays` of some rows. A linear one also has a `design`, with the
+    columns of all three side by side, from which Gaussian markers and hazards take a faster path.
 
     `level` and `spread` are its rough size, for default priors and centring, and `working` the
     measurements on roughly its scale. `chosen` is what a stored result holds of `choices`.
@@ -52,20 +51,38 @@ class LinearPredictor:
         splines = chosen.get("splines", {})
         self.fixed = Design(terms.fixed, rows, splines, reach)
         self.random = [Design(term.terms, rows, splines, reach) for term in terms.random]
-        self.clustered = ClusterEffects(terms.clustered, rows, clusters, splines)
+        self.clustered = ClusterEffects(name, terms.clustered, rows, clusters, splines)
         self.random_labels = [label for design in self.random for label in design.labels]
         self.effects = first_effect + np.arange(len(self.random_labels))  # its columns of b
         self._designs = [self.fixed, *self.random, *self.clustered.designs]
         self._time_terms = TimeTerms(self._designs, cohort.time, self.span)
-        self._ends = np.cumsum([len(self.fixed.labels), len(self.random_labels)])
+        self.ends = np.cumsum([len(self.fixed.labels), len(self.random_labels)])
         self.matrix = np.hstack([design.matrix for design in self._designs])
-        self.x, self.z, by_cluster = np.split(self.matrix, self._ends, axis=1)
+        self.x, self.z, by_cluster = np.split(self.matrix, self.ends, axis=1)
         refuse_collinear(self.x, self.fixed.labels, f"the fixed effects of {name!r}")
         refuse_collinear(self.z, self.random_labels, f"the random effects of {name!r}")
         refuse_collinear(by_cluster, self.clustered.labels, f"the cluster effects of {name!r}")
-        self.sizes = {f"{name}_beta": self.x.shape[1]}  # of its parameters, as theta holds them
-        if terms.clustered:
-            self.sizes[f"{name}_cluster"] = self.clustered.size
+        self.beta = Parameter(f"{name}_beta", {f"{name}_term": self.fixed.labels})
+        self.parameters = [self.beta, *self.clustered.parameters]
+
+    def add_parameters(self, priors: Priors, cohort: Cohort) -> None:
+        root = whitening(self.x)
+        flat = hyperparameter(f"{self.beta.name}_mean", root @ (self.x @ root).mean(axis=0) * self.level)
+        text = f"Normal: flat at {self.level:.3g}, SD {5 * self.spread:.3g} per orthonormal term"
+        priors.normal(self.beta, text, flat, self.spread * root, 5)
+        # Each subject says about as much as one measurement of typical spread.
+        weights = 1 / np.bincount(self.subject)[self.subject] / self.spread**2
+        self.clustered.add_parameters(priors, cohort, weights, self.spread)
+
+    def __call__(self, values: Named, b: Any, data: Named, prefix: str = "") -> Any:
+        """The trajectory as (node, row): a graph for graphs, and an array for arrays."""
+        return linear_sums([values[parameter.name] for parameter in self.parameters], b, data, prefix)
+
+    def row_arrays(self, cohort: Cohort, rows: Table) -> dict[str, np.ndarray]:
+        """For rows that hold their time and covariates, as one node."""
+        time = rows.frame[cohort.time].to_numpy()
+        design = cohort.accrued(self.rows_design, rows.frame, rows.subject, time)
+        return self.arrays(design[None], cohort, rows.subject)
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -106,24 +123,23 @@ class LinearPredictor:
 
         return Breaks(changes) | self._time_terms.breaks(cohort, rows, last)
 
-    def design(
-        self, cohort: Cohort, subject: np.ndarray, time: np.ndarray, held_at: np.ndarray
-    ) -> np.ndarray:
-        frame = cohort.covariates(self.terms.columns, subject, time, held_at)
-        return cohort.accrued(self.rows_design, frame, subject, held_at)
+    def design(self, at: SubjectTimes) -> np.ndarray:
+        frame = at.cohort.covariates(self.terms.columns, at.subject, at.time, at.held_at)
+        return at.cohort.accrued(self.rows_design, frame, at.subject, at.held_at)
 
     def rows_design(self, frame: pd.DataFrame) -> np.ndarray:
         return np.hstack([design(frame) for design in self._designs])
 
     def columns(self, design: np.ndarray, first: int, factor: int = ONE) -> Iterator[Column]:
         """For theta[factor] times the predictor, whose parameters start at theta[first]."""
-        x, z, by_cluster = np.split(design, self._ends)
-        yield from (Column(values, factor, first + j) for j, values in enumerate(x))
-        yield from (
-            Column(values, factor, effect=k) for k, values in zip(self.effects.tolist(), z, strict=True)
-        )
+        x, z, by_cluster = np.split(design, self.ends)
+        for j, values in enumerate(x):
+            yield Column(values, factor, first + j)
+        for effect, values in zip(self.effects.tolist(), z, strict=True):
+            yield Column(values, factor, effect=effect)
         yield from self.clustered.columns(by_cluster, first + len(x), factor)
 
-    def arrays(self, design: np.ndarray, cohort: Cohort, subject: np.ndarray) -> LinearArrays:
-        """For the predictor at rows of a design, where theta is 1 and then its parameters."""
-        return stacked([self.columns(design.T, first=1)], self.clusters.owners(cohort, subject))
+    def arrays(self, design: np.ndarray, cohort: Cohort, subject: np.ndarray) -> dict[str, np.ndarray]:
+        """For a (node, row, column) design, whose rows are these subjects'."""
+        by_node = [self.columns(rows.T, first=1) for rows in design]
+        return stacked(by_node, self.clusters.membership(cohort, subject))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pymc_jm.data.design import whitening
+
 type Array = np.ndarray
 
 # EM shrinks a variance that the data cannot see like 1 / k in k steps. Stopping at this change keeps
@@ -18,12 +20,6 @@ class Variation(NamedTuple):
     covariance: Array  # of the random effects
     sigma: float
     residuals: Array
-
-
-def whitening(matrix: Array) -> Array:
-    """W such that the columns of matrix @ W are orthogonal, each with a mean square of one."""
-    triangle = np.linalg.qr(matrix, mode="r")
-    return np.linalg.inv(triangle * np.sign(np.diagonal(triangle))[:, None] / np.sqrt(len(matrix)))
 
 
 def rough_variation(x: Array, z: Array, subject: Array, y: Array) -> Variation:

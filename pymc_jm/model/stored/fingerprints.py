@@ -27,9 +27,8 @@ type Array = np.ndarray
 
 def _arbitrary(name: str, shape: tuple[int, ...] = ()) -> Array:
     """Numbers from 0.3 to 0.7 that follow from a name."""
-    return 0.5 + 0.2 * np.sin(zlib.crc32(name.encode()) % 1000 + np.arange(int(np.prod(shape)))).reshape(
-        shape
-    )
+    position = np.arange(int(np.prod(shape))).reshape(shape)
+    return 0.5 + 0.2 * np.sin(zlib.crc32(name.encode()) % 1000 + position)
 
 
 def _as_numbers(column: pd.Series) -> Array:
@@ -47,16 +46,12 @@ def of_data(spec: Specification) -> dict[str, Any]:
     tables = {}
     for name, marker in spec.markers.items():
         columns = {spec.cohort.time: marker.time, "measurement": marker.y}
-        tables[name] = marker.rows.with_frame(
-            marker.rows.frame[marker.formula.predictors].assign(**columns)
-        )
+        covariates = marker.rows.frame[marker.formula.predictors]
+        tables[name] = marker.rows.with_frame(covariates.assign(**columns))
     for name, event in spec.events.items():
         tables[name] = event.rows.with_frame(event.rows.frame[event.formula.predictors])
-        spells = event.spells
-        times = {"entry": spells.start, "exit": spells.stop, "event": spells.happened}
-        if event.formula.earliest:
-            times["earliest"] = spells.earliest  # type: ignore[assignment]
-        tables[f"{name} outcome"] = spells.rows.with_frame(pd.DataFrame(times))
+        outcomes = pd.DataFrame(event.kind.outcomes(event.spells))
+        tables[f"{name} outcome"] = event.spells.rows.with_frame(outcomes)
     for column in spec.followed_covariates:
         history = spec.cohort.history(column)
         since = np.where(np.diff(history.subject, prepend=-1) == 0, history.time, 0)
@@ -78,16 +73,14 @@ def of_data(spec: Specification) -> dict[str, Any]:
 def of_family(marker: MarkerModel) -> list[float]:
     """Its log-density and mean at a few measurements."""
     family, level, spread = marker.family, marker.mean.level, marker.mean.spread
-    y, m = (
-        np.quantile(marker.y, [0.1, 0.5, 0.9], method="lower"),
-        level + spread * np.array([-0.3, 0.1, 0.4]),
-    )
+    y = np.quantile(marker.y, [0.1, 0.5, 0.9], method="lower")
+    m = level + spread * np.array([-0.3, 0.1, 0.4])
     arguments = {
         name: 0.9 * (spread if prior is RESIDUAL_SD else support_point(prior).eval(mode="FAST_COMPILE"))
         for name, prior in family.parameters.items()
     }
     arguments = {name: value + 0.01 for name, value in arguments.items()}
-    arguments |= {"trials": int(marker.y.max())} if "trials" in marker.formula.by_row else {}
+    arguments |= {"trials": int(marker.y.max())} if family.takes_trials else {}
     distribution = family.distribution(m, **arguments)
     density = compile_graph([], pm.logp(distribution, y.astype(distribution.dtype)), mode="FAST_COMPILE")
     return _storable(np.r_[density(), family.mean(m, **arguments)])

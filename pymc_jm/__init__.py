@@ -14,6 +14,7 @@ from pymc_jm.formulas.options import Event, Marker
 from pymc_jm.joint_model import JointModel
 from pymc_jm.ml.integration.quadrature import Quadrature
 from pymc_jm.ml.likelihood import MarginalLikelihood, compute_log_likelihood, fit_ml
+from pymc_jm.prediction.random_effects import sample_random_effects
 from pymc_jm.reports.report import report
 from pymc_jm.sampling.methods import (
     AssociationMetropolis,
@@ -21,6 +22,7 @@ from pymc_jm.sampling.methods import (
     RandomEffectsMetropolis,
     steps,
 )
+from pymc_jm.validation.scoring import assess
 from pymc_jm.version import __version__
 
 __all__ = [
@@ -40,11 +42,13 @@ __all__ = [
     "RandomEffectsMetropolis",
     "ResultError",
     "__version__",
+    "assess",
     "compute_log_likelihood",
     "datasets",
     "fit_ml",
     "kernels",
     "proposals",
     "report",
+    "sample_random_effects",
     "steps",
 ]

@@ -1,46 +1,50 @@
 """The front of the package: a joint model from data frames and formulas."""
 
-import json
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from copy import copy, deepcopy
-from dataclasses import replace
 from functools import partial
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from pymc_jm.errors import ModelError, ResultError
+from pymc_jm.fitting import converging, maximum_likelihood
 from pymc_jm.fitting.checkpoints import Checkpoint
-from pymc_jm.fitting.converging import DRAWS, accurate, checked
-from pymc_jm.fitting.fitter import CHAINS, Fitter
+from pymc_jm.fitting.options import FitOptions
 from pymc_jm.formulas.options import Event, Marker, check_choice
 from pymc_jm.ml.integration.quadrature import Quadrature
-from pymc_jm.ml.likelihood import AUTOMATIC, MarginalLikelihood
+from pymc_jm.ml.likelihood import AUTOMATIC, MAX_ITERATIONS, MarginalLikelihood
 from pymc_jm.ml.result import MLFit
-from pymc_jm.model.extension import Compiled, copy_additions, refuse_extended, subject_variables
-from pymc_jm.model.graph import build_model, likelihood_of, marker_factors
-from pymc_jm.model.hazard_rule import HazardRule
-from pymc_jm.model.priors import Priors
+from pymc_jm.model.built import BuiltModel
+from pymc_jm.model.graph import marker_factors
 from pymc_jm.model.slips import warn_of_slips
-from pymc_jm.model.specification import Specification
-from pymc_jm.model.stored import description
-from pymc_jm.model.stored.description import KEY, check_result
 from pymc_jm.model.words import in_words
-from pymc_jm.prediction.predictor import as_values, thinned
-from pymc_jm.prediction.refinement import CHECKED_DRAWS, needed_refinement
-from pymc_jm.predictions import Predictions
+from pymc_jm.prediction import dynamic, fitted
+from pymc_jm.prediction.predictor import Predictor, refine_at, refine_for
+from pymc_jm.prediction.standardised import standardised_curves
+from pymc_jm.reports import plots
 from pymc_jm.reports.summary import summarise
 from pymc_jm.simulation.new_tables import Simulation, simulate
 from pymc_jm.simulation.parameter_values import checked_values, posterior_draw
 from pymc_jm.validation.assessment import Assessment
 from pymc_jm.validation.cross_validation import cross_validate
+from pymc_jm.validation.residuals import event_residuals
+from pymc_jm.validation.scoring import assess_model
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
+
+type Seed = int | np.random.Generator | None
+
+DRAWS, SCORED_DRAWS = 400, 200  # a score needs only each risk's mean
 
 
-class JointModel(Predictions):
+class JointModel:
     """Markers and event times, linked by shared random effects.
 
     Expressions in formulas mean what they do in R, and no text is run as code.
@@ -74,6 +78,28 @@ class JointModel(Predictions):
     ----------
     pymc
         An ordinary `pm.Model`, which you can extend or sample yourself.
+
+    Notes
+    -----
+    The methods that predict, score and check share these arguments.
+
+    idata
+        A result of this model, from `fit` or from `pm.sample` on `pymc`.
+    visits, subjects, intervals
+        Tables like the fitted ones; outcome columns are needed only for scoring. `intervals` is
+        for events fitted with `data=`: one table, or a dict by event. With no table at all, the
+        fitted subjects are used.
+    landmark
+        A time, or a Series or dict of times by subject id. Only rows up to it are read, and
+        subjects are taken to be event-free at it.
+    times, horizon
+        Counted from the time origin, not from the landmark, up to the last follow-up time.
+    scenario
+        Covariate values from the landmark on, by column: one value, or one per id. Otherwise
+        covariates keep their landmark values. Effects over time accrue from the landmark.
+    draws
+        How many posterior draws to use in all, or None for every one. Each gets one draw of every
+        subject's random effects, so those need not be stored.
     """
 
     def __init__(
@@ -97,83 +123,37 @@ class JointModel(Predictions):
             "subjects": subjects,
             "time": time,
             "subject": subject,
+            "priors": priors,
             "correlate_markers": correlate_markers,
             "after_follow_up": after_follow_up,
             "effects_at": effects_at,
         }
-        self._build(arguments | {"priors": priors}, chosen={})
+        self._built = BuiltModel(arguments, chosen={})
+        self._spec, self.pymc = self._built.spec, self._built.pymc
         warn_of_slips(self._spec)
-        # Copied for rebuilding, whatever later happens to the user's tables.
-        inputs = {
-            "markers": dict(markers),
-            "events": dict(events),
-            "visits": visits,
-            "subjects": subjects,
-        }
-        self._arguments = arguments | deepcopy(inputs) | {"priors": copy(priors)}
-
-    def _build(self, arguments: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
-        options = dict(arguments)
-        priors = options.pop("priors")
-        self._spec = Specification(**options, chosen=chosen)
-        self._priors = Priors({} if priors is None else priors, chosen.get("effects", {}))
-        self._rule = HazardRule(self._spec)
-        self.pymc = build_model(self._spec, self._priors, self._rule)
-        self._as_built = description.describe(self._spec, self._priors)
-        description.stamp(self.pymc, self._as_built)
-        self._compiled = Compiled(self.pymc)
-        self._own_variables = self.pymc.basic_RVs + self.pymc.potentials
-        self._own_names = set(self.pymc.named_vars)
 
     @property
     def _description(self) -> str:
-        return description.with_additions(self._as_built, self.pymc, self._own_names)
-
-    def _model_of(self, idata: xr.DataTree) -> Self:
-        """This model or, if the result's defaults chose otherwise, its twin with those choices."""
-        stored = description.stored_description(idata)
-        if not (found := description.differences(self._description, stored)):
-            return self
-        description.refuse_another_model(
-            [d for d in found if not d.startswith(description.FOLLOWS_CHOICES)]
-        )
-
-        def build() -> Any:
-            twin = copy(self)
-            twin._build(self._arguments, stored["choices"])
-            copy_additions(self.pymc, self._own_names, twin.pymc)
-            return twin
-
-        twin = self._compiled(json.dumps(stored["choices"]), build)
-        check_result(twin._description, idata)
-        return twin
-
-    def _refine_for(self, idata: xr.DataTree) -> bool:
-        """Make the hazard integral accurate at the result's draws. Says whether it had to be finer."""
-        posterior = idata["posterior"].to_dataset()
-        if not set(self._spec.parameter_names) <= set(posterior):  # `var_names` left some out
-            return False
-        return self._refine_at(as_values(thinned(self._spec, posterior, CHECKED_DRAWS)))
-
-    def _refine_at(self, draws: Sequence[Mapping[str, np.ndarray]]) -> bool:
-        key = b"".join(np.asarray(draw[name]).tobytes() for draw in draws for name in sorted(draw))
-        needed = self._compiled(hash(key), partial(needed_refinement, self._spec, draws))
-        is_finer = needed > self._spec.refinement
-        self._rule.use(needed)
-        return is_finer
+        return self._built.description
 
     def __repr__(self) -> str:
-        return in_words(self._spec, self._priors)
+        return in_words(self._spec, self._built.priors)
 
     def fit(
         self,
         draws: int | None = None,
         *,
+        chains: int | None = None,
+        cores: int | None = None,
+        tune: int | None = None,
+        random_seed: Seed = None,
+        target_accept: float | None = None,
+        sweeps: int | None = None,
         resume: xr.DataTree | None = None,
         checkpoint: str | PathLike | None = None,
         checkpoint_seconds: float = 60,
         compute_convergence_checks: bool = True,
-        **options: Any,
+        **sample_kwargs: Any,
     ) -> xr.DataTree:
         """Sample the posterior: four chains by default, on the available cores.
 
@@ -185,50 +165,29 @@ class JointModel(Predictions):
         draws
             Per chain. By default 1,000. A new default run then goes on as its chains need, to as
             many as 8,000 draws.
+        chains, cores, tune, random_seed
+            As for `pm.sample`.
+        target_accept, sweeps
+            As for `jm.steps`.
         resume
             An earlier result. Its chains go on after a short discarded re-tune, and the result
             holds the old draws and the new.
         checkpoint
             A folder, to which each chain adds its new draws every `checkpoint_seconds`. The same
             call later goes on from there, until each chain has `draws`.
-        options
-            Arguments of `pm.sample`, or `target_accept` and `sweeps` of `jm.steps`.
+        sample_kwargs
+            Other arguments of `pm.sample`, such as `var_names`, `step` or `nuts_sampler`.
+
+        Returns
+        -------
+        xarray.DataTree
+            As from `pm.sample`, with a description of the model.
         """
-        if resume is not None and checkpoint is not None:
-            raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
-        count = DRAWS if draws is None else draws
+        run = {"chains": chains, "cores": cores, "tune": tune} | sample_kwargs
+        options = FitOptions.of(random_seed, target_accept=target_accept, sweeps=sweeps, **run)
         folder = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds)
-        earlier = folder.example() if folder else resume
-        model = self if earlier is None else self._model_of(earlier)
-        if model is not self and options.get("step"):
-            raise ResultError("The earlier draws are from other defaults than your `step` was built on.")
-        if earlier is not None and not (folder and folder.has(options.get("chains") or CHAINS, count)):
-            description.refuse_to_continue(description.stored_description(earlier))
-
-        fitter, stamp = Fitter(model.pymc, model._compiled), model._description
-        with description.stamped(model.pymc, stamp):
-            if resume is None:
-                model._rule.use(1)
-                sample = partial(model._sample, fitter, count, folder, options)
-                idata = accurate(fitter, sample, model._refine_for)
-            else:
-                model._refine_for(resume)
-                idata = fitter.fit(count, resume, options)
-            if compute_convergence_checks or compute_convergence_checks is None:
-                idata = checked(fitter, idata, options, draws is None and earlier is None and not folder)
-        idata["posterior"].attrs[KEY] = stamp
-        return idata
-
-    def _sample(
-        self, fitter: Fitter, draws: int, folder: Checkpoint | None, options: dict[str, Any]
-    ) -> xr.DataTree:
-        if folder is None:
-            return fitter.fit(draws, None, options)
-        if (refinement := self._spec.refinement) > 1:  # these draws must not join the coarser ones
-            folder = folder.within(f"refined-{refinement}")
-        return fitter.fit_with_checkpoints(
-            draws, folder, partial(check_result, self._description), options
-        )
+        checks = compute_convergence_checks is None or compute_convergence_checks
+        return converging.fit(self._built, draws, options, resume, folder, checks)
 
     def marginal_likelihood(
         self, *, likelihood: Sequence[str] = (), priors: Sequence[str] = ()
@@ -236,23 +195,13 @@ class JointModel(Predictions):
         """The likelihood with the random effects integrated out, which also has EM's two steps.
 
         `likelihood` and `priors` name any potentials that you have added to `pymc`.
+
+        Returns
+        -------
+        MarginalLikelihood
         """
-        if self._spec.clusters.columns:
-            raise ModelError(
-                f"Subjects share the effects of {self._spec.clusters.columns[0]!r}, so maximum "
-                "likelihood cannot integrate them out. Use `fit()`, or make it a covariate or a stratum."
-            )
-        return self._likelihood(likelihood, priors)
-
-    def _likelihood(self, likelihood: Sequence[str], priors: Sequence[str]) -> MarginalLikelihood:
-        def build() -> MarginalLikelihood:
-            own = likelihood_of(self._spec, self.pymc)
-            own["likelihood"] += likelihood
-            return MarginalLikelihood(
-                subject_variables(self.pymc), priors=priors, model=self.pymc, **own
-            )
-
-        return self._compiled(("likelihood", *likelihood, None, *priors), build)
+        maximum_likelihood.refuse_clusters(self._built)
+        return maximum_likelihood.integrated(self._built, likelihood, priors)
 
     def fit_ml(
         self,
@@ -260,21 +209,32 @@ class JointModel(Predictions):
         *,
         likelihood: Sequence[str] = (),
         priors: Sequence[str] = (),
-        **options: Any,
+        start: Mapping[str, ArrayLike] | None = None,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        quadrature: Quadrature = AUTOMATIC,
+        accelerate: bool = True,
+        max_iterations: int = MAX_ITERATIONS,
+        random_seed: Seed = None,
     ) -> MLFit:
-        """Maximum likelihood, with the arguments of `MarginalLikelihood.fit`.
+        """Maximum likelihood, with the arguments of `marginal_likelihood` and of its `fit`.
 
         A spline baseline keeps its penalty, and counts as its effective degrees of freedom. Its
         `<event>_smoothing` is estimated, unless it is in `fixed`.
+
+        Returns
+        -------
+        MLFit
         """
-        marginal = self.marginal_likelihood(likelihood=likelihood, priors=priors)
-        self._rule.use(1)
-        fit = marginal.fit(method, **options)
-        while self._refine_at([checked_values(self._spec, self.pymc, fit.values | fit.derived)]):
-            options["start"] = fit.values
-            fit = marginal.fit(method, **options)
-        is_internal = fit.estimates.index.str.startswith(("random_partial[", "anchored_sd["))
-        return replace(fit, estimates=fit.estimates[~is_internal])
+        fit_from = partial(
+            self.marginal_likelihood(likelihood=likelihood, priors=priors).fit,
+            method,
+            fixed=fixed,
+            quadrature=quadrature,
+            accelerate=accelerate,
+            max_iterations=max_iterations,
+            random_seed=random_seed,
+        )
+        return maximum_likelihood.maximise(self._built, fit_from, start)
 
     def compute_log_likelihood(
         self,
@@ -290,18 +250,29 @@ class JointModel(Predictions):
 
         The random effects are integrated out. `part` is "joint", or "event" for the event times
         given the markers, which is what differs between association structures.
+
+        Returns
+        -------
+        xarray.DataTree
+            `idata` itself.
         """
         check_choice("part", part, ["joint", "event"])
-        model = self._model_of(idata)
-        model._refine_for(idata)
-        given = marker_factors(model._spec, model.pymc) if part == "event" else []
-        return model._likelihood(likelihood, priors).compute_log_likelihood(
+        built = self._built.for_result(idata)
+        refine_for(built, idata)
+        given = marker_factors(built.spec, built.pymc) if part == "event" else []
+        return maximum_likelihood.integrated(built, likelihood, priors).compute_log_likelihood(
             idata, given=given, quadrature=quadrature, progressbar=progressbar
         )
 
     def summary(self, idata: xr.DataTree, ci_prob: float = 0.95) -> pd.DataFrame:
-        """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat."""
-        return summarise(self._model_of(idata)._spec, idata["posterior"].to_dataset(), ci_prob)
+        """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by submodel and term.
+        """
+        return summarise(self._built.for_result(idata).spec, idata["posterior"].to_dataset(), ci_prob)
 
     def simulate(
         self,
@@ -311,7 +282,7 @@ class JointModel(Predictions):
         n_subjects: int | None = None,
         visit_times: Sequence[float] | None = None,
         follow_up: float | None = None,
-        random_seed: int | np.random.Generator | None = None,
+        random_seed: Seed = None,
     ) -> Simulation:
         """New `visits, subjects` tables, with new random effects, measurements and events.
 
@@ -327,19 +298,282 @@ class JointModel(Predictions):
             Times since entry; by default subjects' own visits, continued at the median interval.
         follow_up
             Censor this long after entry; by default censoring follows the data's.
+
+        Returns
+        -------
+        Simulation
         """
-        refuse_extended(self.pymc, self._own_variables, "Simulation")
-        rng = np.random.default_rng(random_seed)
-        model = self
+        built, rng = self._built, np.random.default_rng(random_seed)
+        built.refuse_added_effects("Simulation")
         if isinstance(parameters, xr.DataTree):
-            model = self._model_of(parameters)
+            built = built.for_result(parameters)
             parameters = posterior_draw(parameters["posterior"].to_dataset(), draw, rng)
         elif isinstance(parameters, MLFit):
             parameters = parameters.values | parameters.derived
-        values = checked_values(model._spec, model.pymc, parameters)
-        model._refine_at([values])
-        design = {"n_subjects": n_subjects, "visit_times": visit_times, "follow_up": follow_up}
-        return simulate(model._spec, values, rng, **design)  # type: ignore[arg-type]
+        values = checked_values(built.spec, built.pymc, parameters)
+        refine_at(built, [values])
+        return simulate(
+            built.spec, values, rng, n_subjects=n_subjects, visit_times=visit_times, follow_up=follow_up
+        )
+
+    def predict_event(
+        self,
+        idata: xr.DataTree,
+        *,
+        landmark: Any,
+        times: ArrayLike,
+        visits: Any = None,
+        subjects: Any = None,
+        intervals: Any = None,
+        scenario: Mapping[str, Any] | None = None,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Draws of each event's `risk`, and of `survival`, from the landmark to each time.
+
+        Returns
+        -------
+        xarray.Dataset
+            Over chain, draw, subject and time. It also has the `restricted_mean` and the `median` of the
+            time until an event ends follow-up; the median is infinite if it lies past the last
+            follow-up time. A multi-state model adds each state's `occupation` probability.
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        known = predictor.known(predictor.tables(visits, subjects, intervals), landmark)
+        return dynamic.predict_event(predictor, known, times, scenario or {})
+
+    def predict_marker(
+        self,
+        idata: xr.DataTree,
+        *,
+        landmark: Any,
+        times: ArrayLike,
+        visits: Any = None,
+        subjects: Any = None,
+        intervals: Any = None,
+        scenario: Mapping[str, Any] | None = None,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Draws of each marker's linear predictor (`value`) and its `slope`, at any times.
+
+        Returns
+        -------
+        xarray.Dataset
+            Over chain, draw, subject, marker and time. It also has the `mean` and a new `measurement`,
+            on the scale of the formula's left side.
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        known = predictor.known(predictor.tables(visits, subjects, intervals), landmark)
+        return dynamic.predict_marker(predictor, known, times, scenario or {})
+
+    def plot_patient(
+        self,
+        idata: xr.DataTree,
+        subject: Any,
+        *,
+        landmark: float,
+        horizon: float | None = None,
+        visits: Any = None,
+        subjects: Any = None,
+        intervals: Any = None,
+        ci_prob: float = 0.95,
+        figure_kwargs: Mapping[str, Any] | None = None,
+        draws: int | None = 1000,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> PlotCollection:
+        """One subject's measurements and fitted trajectories to the landmark, and risks after it.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        tables = predictor.tables(visits, subjects, intervals)
+        return dynamic.plot_patient(
+            predictor, tables, subject, landmark, horizon, ci_prob, figure_kwargs or {}
+        )
+
+    def baseline_hazard(self, idata: xr.DataTree, times: ArrayLike) -> xr.Dataset:
+        """Draws of each event's hazard with every term at its centre.
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each event, whose attributes list the centres.
+        """
+        spec = self._built.for_result(idata).spec
+        return fitted.baseline_hazard(spec, idata["posterior"].to_dataset(), self._times(times))
+
+    def _times(self, times: ArrayLike) -> np.ndarray:
+        return self._spec.within_follow_up(times, "`times`")
+
+    def fitted_curves(
+        self,
+        idata: xr.DataTree,
+        times: ArrayLike,
+        ids: Any = None,
+        *,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Draws of fitted subjects' marker `value` and `hazard`, given all their data and outcome.
+
+        Returns
+        -------
+        xarray.Dataset
+            Over chain, draw, subject, marker or event, and time.
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        return fitted.fitted_curves(predictor, ids, self._times(times))
+
+    def random_effects(
+        self,
+        idata: xr.DataTree,
+        ids: Any = None,
+        *,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.DataArray:
+        """Draws of fitted subjects' `b` given all their data, for a fit too large to store it.
+
+        Returns
+        -------
+        xarray.DataArray
+            Over chain, draw, subject and effect.
+        """
+        return fitted.random_effects(Predictor(self._built, idata, draws, random_seed, progressbar), ids)
+
+    def standardised_survival(
+        self,
+        idata: xr.DataTree,
+        times: ArrayLike,
+        scenario: Mapping[str, Any] | None = None,
+        *,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Draws of `survival` and `risk`, averaged over the fitted subjects' first covariates.
+
+        Under delayed entry, each subject counts from its own entry, as in a Kaplan-Meier curve. A
+        `scenario` such as `{"drug": "placebo"}` applies to everyone throughout, in the markers too.
+
+        Returns
+        -------
+        xarray.Dataset
+            Over chain, draw and time, and for `risk` over event.
+        """
+        self._built.refuse_added_effects("Standardised survival")
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        return standardised_curves(predictor, self._times(times), scenario or {})
+
+    def residuals(
+        self,
+        idata: xr.DataTree,
+        kind: str = "marker",
+        *,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> pd.DataFrame:
+        """Raw and Pearson residuals for "marker"; martingale and Cox-Snell ones for "event".
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each measurement, or for each subject's time at risk until each event.
+        """
+        check_choice("kind of residual", kind, ["marker", "event"])
+        compute = fitted.marker_residuals if kind == "marker" else event_residuals
+        return compute(Predictor(self._built, idata, draws, random_seed, progressbar))
+
+    def sample_posterior_predictive(
+        self,
+        idata: xr.DataTree,
+        *,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.DataTree:
+        """Replicated and observed data, for `plot_check` and ArviZ's predictive plots.
+
+        Returns
+        -------
+        xarray.DataTree
+            A new tree. It has each marker by name, and "event_time", from entry to the event that ends
+            follow-up, if those times are known.
+        """
+        return fitted.posterior_predictive(
+            Predictor(self._built, idata, draws, random_seed, progressbar)
+        )
+
+    def plot_check(
+        self, checks: xr.DataTree, name: str = "event_time", **plot_kwargs: Any
+    ) -> PlotCollection:
+        """ArviZ's plot of one variable of `sample_posterior_predictive`, in the model's terms.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+        """
+        check_choice("variable", name, list(map(str, checks["posterior_predictive"].data_vars)))
+        if marker := self._spec.markers.get(name):
+            return plots.plot_marker_check(checks, name, marker.formula.response, plot_kwargs)
+        return plots.plot_event_check(checks, self._spec.cohort.time, plot_kwargs)
+
+    def assess(
+        self,
+        idata: xr.DataTree,
+        *,
+        landmark: float,
+        horizon: float,
+        visits: Any = None,
+        subjects: Any = None,
+        intervals: Any = None,
+        draws: int | None = SCORED_DRAWS,
+        random_seed: Seed = 0,
+        progressbar: bool = True,
+    ) -> Assessment:
+        """Predict for the subjects at risk at the landmark, to compare with their outcomes.
+
+        Returns
+        -------
+        Assessment
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        return assess_model(predictor, predictor.tables(visits, subjects, intervals), landmark, horizon)
+
+    def score(
+        self,
+        idata: xr.DataTree,
+        *,
+        landmark: float,
+        horizon: float,
+        visits: Any = None,
+        subjects: Any = None,
+        intervals: Any = None,
+        against: Any = None,
+        ci_prob: float = 0.95,
+        draws: int | None = SCORED_DRAWS,
+        random_seed: Seed = 0,
+        progressbar: bool = True,
+    ) -> pd.DataFrame:
+        """AUC and Brier scores with intervals: short for `assess(...).score(against, ci_prob)`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by metric and event.
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        tables = predictor.tables(visits, subjects, intervals)
+        return assess_model(predictor, tables, landmark, horizon).score(against, ci_prob)
 
     def cross_validate(
         self,
@@ -349,24 +583,17 @@ class JointModel(Predictions):
         folds: int = 5,
         executor: Executor | None = None,
         random_seed: int | None = 0,
-        **fit_options: Any,
+        **fit_kwargs: Any,
     ) -> Assessment:
         """Refit without each fold of subjects, and pool the risks predicted for the folds.
 
         `executor` is any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`.
-        Equal seeds give two models the same folds, for a paired comparison.
+        Equal seeds give two models the same folds, for a paired comparison. `fit_kwargs` go to `fit`.
+
+        Returns
+        -------
+        Assessment
         """
-        if self.pymc.basic_RVs + self.pymc.potentials != self._own_variables:
-            raise ModelError(
-                "Cross-validation rebuilds the model, so it would lose what you added to it."
-            )
-        landmark, *_, horizon = self._scored_times(landmark, horizon)
-        task: dict[str, Any] = {
-            "landmark": landmark,
-            "horizon": horizon,
-            "folds": folds,
-            "fit": fit_options,
-        }
         return cross_validate(
-            JointModel, self._arguments, self._spec, executor=executor, random_seed=random_seed, **task
+            JointModel, self._built, landmark, horizon, folds, executor, random_seed, fit_kwargs
         )

@@ -6,9 +6,11 @@ from pathlib import Path
 import arviz as az
 import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 from nbclient import NotebookClient
 from scipy.integrate import quad
+from support import assert_moments
 
 import pymc_jm as jm
 from pymc_jm.density.graphs import point_function
@@ -43,6 +45,24 @@ def test_tumour_growth_hazard_against_adaptive_quadrature():
     ]
     (terms,) = point_function(model, model.logp([model["survival"]], sum=False))(point)
     np.testing.assert_allclose(terms, expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_tumour_growth_risk_against_importance_sampling():
+    example = runpy.run_path(str(EXAMPLES / "tumour_growth.py"))
+    truth, log_size = example["TRUTH"] | {"log_baseline": np.log([0.3] * 3)}, example["log_size"]
+    idata = az.from_dict({"posterior": {name: np.array([[x] * 1000]) for name, x in truth.items()}})
+    patient = pd.DataFrame({"who": "new", "year": [0, 0.5, 1, 1.5], "size": [60, 36, 45, 900]})
+    fitted = example["follow_up"](example["simulate"](50)[1])
+    risk = example["predict"](idata, fitted, patient, landmark=1, horizon=2).sel(subject="new")
+
+    logs = np.random.default_rng(0).normal(truth["typical"], truth["sd"], (200_000, 3)).T[..., None]
+    hazards = 0.3 * np.exp(log_size(logs, np.arange(0.01, 2, 0.02)) - 4)
+    past, future = 0.02 * hazards.reshape(-1, 2, 50).sum(axis=2).T
+    errors = (np.log([60, 36, 45]) - log_size(logs, np.array([0, 0.5, 1]))) / truth["sigma"]
+    weights, risks = np.exp(-past - (errors**2).sum(axis=1) / 2), -np.expm1(-future)
+    mean = np.average(risks, weights=weights)
+    assert_moments(risk, mean, np.sqrt(np.average((risks - mean) ** 2, weights=weights)))
 
 
 @pytest.mark.slow

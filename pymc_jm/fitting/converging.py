@@ -1,28 +1,78 @@
-"""Checking a fit's chains, and sampling on while that can bring them to convergence."""
+"""A whole fit: sampling, and sampling on while the hazard integral or the chains call for it."""
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import pymc as pm
 import xarray as xr
 
 from pymc_jm.errors import ConvergenceWarning, InterruptWarning, MemoryLimitError, ResultError, warn
+from pymc_jm.fitting.checkpoints import Checkpoint
 from pymc_jm.fitting.fitter import Fitter
+from pymc_jm.fitting.options import FitOptions
+from pymc_jm.model.built import BuiltModel
 from pymc_jm.model.extension import subject_variables
-from pymc_jm.reports.convergence import MIN_ESS, as_rows, chain_findings, diagnostics, small_variables
+from pymc_jm.model.stored import description
+from pymc_jm.prediction.predictor import refine_for
+from pymc_jm.reports import convergence
+from pymc_jm.reports.convergence import as_rows, chain_findings, diagnostics, small_variables
 
 DRAWS, MAX_DRAWS = 1000, 8000
 CURABLE = "chains disagree", "few effective draws"
 
 
-def accurate(
-    fitter: Fitter, sample: Callable[[], xr.DataTree], refine: Callable[[xr.DataTree], bool]
+def fit(
+    built: BuiltModel,
+    draws: int | None,
+    options: FitOptions,
+    resume: xr.DataTree | None,
+    folder: Checkpoint | None,
+    checks_convergence: bool,
 ) -> xr.DataTree:
-    """A sample, drawn again for as long as `refine` finds that its hazard integral was too coarse."""
+    if resume is not None and folder is not None:
+        raise ResultError("Give `resume` or `checkpoint`. To extend a checkpoint, raise `draws`.")
+    may_go_on = draws is None and resume is None and folder is None
+    draws = DRAWS if draws is None else draws
+    if (earlier := folder.example() if folder else resume) is not None:
+        twin = built.for_result(earlier)
+        if twin is not built and options.step:
+            raise ResultError("The earlier draws are from other defaults than your `step` was built on.")
+        if not (folder and folder.has(options.chain_count, draws)):
+            description.refuse_to_continue(description.stored_description(earlier))
+        built = twin
+
+    fitter, stamp = Fitter(built.pymc, built.compiled), built.description
+    with description.stamped(built.pymc, stamp):
+        if resume is None:
+            built.rule.use(1)
+            idata = _accurate(built, fitter, partial(_sample, built, fitter, draws, folder, options))
+        else:
+            refine_for(built, resume)
+            idata = fitter.extend(draws, resume, options)
+        if checks_convergence:
+            idata = _checked(fitter, idata, options, may_go_on)
+    idata["posterior"].attrs[description.KEY] = stamp
+    return idata
+
+
+def _sample(
+    built: BuiltModel, fitter: Fitter, draws: int, folder: Checkpoint | None, options: FitOptions
+) -> xr.DataTree:
+    if folder is None:
+        return fitter.sample(draws, options)
+    if (refinement := built.spec.refinement) > 1:  # these draws must not join the coarser ones
+        folder = folder.within(f"refined-{refinement}")
+    check = partial(description.check_result, built.description)
+    return fitter.fit_with_checkpoints(draws, folder, check, options)
+
+
+def _accurate(built: BuiltModel, fitter: Fitter, sample: Callable[[], xr.DataTree]) -> xr.DataTree:
+    """A sample, drawn again for as long as its hazard integral turns out too coarse."""
     idata = sample()
     try:
-        while not fitter.was_interrupted and refine(idata):
+        while not fitter.was_interrupted and refine_for(built, idata):
             idata = sample()
     except KeyboardInterrupt:
         fitter.was_interrupted = True
@@ -33,12 +83,11 @@ def accurate(
     return idata
 
 
-def checked(fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], may_go_on: bool) -> xr.DataTree:
+def _checked(fitter: Fitter, idata: xr.DataTree, options: FitOptions, may_go_on: bool) -> xr.DataTree:
     """The result, carried on if need be. It warns if the chains still cannot be trusted."""
     findings = []
+    may_go_on &= not options.has_own_sampler and options.trace is None
     try:
-        options = fitter.settled(options)
-        may_go_on &= not options.keys() & {"step", "nuts_sampler", "trace"}
         while True:
             table = diagnostics(rows := _population(fitter.model, idata))
             findings = list(chain_findings(rows, table))
@@ -60,20 +109,19 @@ def checked(fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], may_go_
 
 
 def _carried_on(
-    fitter: Fitter, idata: xr.DataTree, options: dict[str, Any], ess: float
+    fitter: Fitter, idata: xr.DataTree, options: FitOptions, ess: float
 ) -> xr.DataTree | None:
     """A longer run, or None if no run within the limits would do."""
     posterior = idata["posterior"].to_dataset()
     chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
-    later = {name: x for name, x in options.items() if name not in ("initvals", "var_names", "tune")}
-    if not (draws < MAX_DRAWS and ess * MAX_DRAWS / draws > MIN_ESS):
+    if not (draws < MAX_DRAWS and ess * MAX_DRAWS / draws > convergence.MIN_ESS):
         return None
-    if not options.get("quiet"):
+    if not options.quiet:
         logging.getLogger("pymc").info(f"Not converged after {draws} draws, so going on.")
-    if "b" not in (options.get("var_names") or fitter.default_names(chains, 2 * draws)):
+    if "b" not in (options.var_names or fitter.default_names(chains, 2 * draws)):
         idata = idata.copy()
         idata["posterior"] = posterior.drop_vars("b", errors="ignore")
-    return fitter.fit(draws, idata, later)
+    return fitter.extend(draws, idata, replace(options, initvals=None, var_names=None, tune=None))
 
 
 def _population(model: pm.Model, idata: xr.DataTree) -> xr.DataArray:

@@ -1,6 +1,7 @@
 """One call of `pm.sample`, followed draw by draw so that an interrupt loses nothing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pymc as pm
@@ -10,7 +11,8 @@ from pymc.backends.base import MultiTrace
 from threadpoolctl import threadpool_limits
 
 from pymc_jm.density.graphs import direct, interruptible
-from pymc_jm.fitting.runs import cut, largest_block, length, with_draws
+from pymc_jm.fitting.options import FitOptions
+from pymc_jm.fitting.runs import cut, largest_block, length, provenance, with_draws
 from pymc_jm.interrupts import HeldInterrupts
 
 type Callback = Callable[..., None]
@@ -38,22 +40,21 @@ class Recording:
 
     idata: xr.DataTree  # as PyMC returns it
 
-    def __init__(
-        self, draws: int, options: dict[str, Any], attrs: dict[str, Any], held: HeldInterrupts
-    ) -> None:
-        self._draws, self._options, self._attrs, self._held = draws, options, attrs, held
-        self._counts = [0] * options["chains"]
+    def __init__(self, draws: int, options: FitOptions, held: HeldInterrupts) -> None:
+        self._draws, self._options, self._held = draws, options, held
+        self._attrs = provenance(options.random_seed)
+        self._counts = [0] * options.chain_count
         self._starts: dict[int, tuple[Any, int]] = {}  # each chain's trace, and its first kept draw
 
     def sample(self, model: pm.Model, *callbacks: Callback) -> None:
         """Raises KeyboardInterrupt if an interrupt left no draws."""
-        self._callbacks = [*callbacks, *filter(None, [self._options.get("callback")])]
-        options = self._options | ({} if self._is_nutpie else {"callback": self._follow})
+        self._callbacks = [*callbacks, *filter(None, [self._options.callback])]
+        options = self._options if self._is_nutpie else replace(self._options, callback=self._follow)
         try:
             # Matrices here are small, and BLAS threads would only compete with the other chains.
             with threadpool_limits(1):
                 self.idata = pm.sample(
-                    self._draws, model=model, compute_convergence_checks=False, **options
+                    self._draws, model=model, compute_convergence_checks=False, **options.for_pymc()
                 )
         except ValueError as error:
             if str(error) != NO_DRAWS or not self._draws:
@@ -66,15 +67,15 @@ class Recording:
 
     @property
     def _is_nutpie(self) -> bool:
-        return self._options.get("nuts_sampler") == "nutpie"
+        return self._options.nuts_sampler == "nutpie"
 
     @property
     def _is_zarr(self) -> bool:
-        return isinstance(self._options.get("trace"), _ZarrTraceBase)
+        return isinstance(self._options.trace, _ZarrTraceBase)
 
     def _follow(self, trace: Any, draw: Any) -> None:
         # On one core, PyMC answers an interrupt by starting the next chain.
-        if draw.draw_idx == 0 and self._options["cores"] == 1:
+        if draw.draw_idx == 0 and self._options.cores == 1:
             is_cut_short = any(count < self._draws for count in self._counts[: draw.chain])
             if is_cut_short or self._held.arrived:
                 raise KeyboardInterrupt
@@ -93,7 +94,7 @@ class Recording:
     def _lengths(self) -> list[int]:
         """How many draws of each chain in `idata` are real. Zarr and nutpie pad the rest."""
         if self._is_zarr:
-            trace = self._options["trace"]
+            trace = self._options.trace
             return (trace._sampling_state["draw_idx"][:] - trace.tuning_steps).clip(0).tolist()
         if "posterior" not in self.idata:
             return []
@@ -103,7 +104,7 @@ class Recording:
 
     @property
     def is_whole(self) -> bool:
-        return self._lengths() == [self._draws] * self._options["chains"]
+        return self._lengths() == [self._draws] * self._options.chain_count
 
     def chains(self) -> dict[int, xr.DataTree]:
         """Every draw that was made, by chain."""

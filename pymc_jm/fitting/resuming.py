@@ -2,30 +2,31 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 
 from pymc_jm.errors import ResultError
+from pymc_jm.fitting.options import FitOptions
 from pymc_jm.fitting.runs import length
 
 RETUNE = 150
 
 
-def refuse_to_resume(idata: xr.DataTree, options: dict[str, Any]) -> None:
+def refuse_to_resume(idata: xr.DataTree, options: FitOptions) -> None:
     chains = idata["posterior"].sizes["chain"]
-    if options.get("chains", chains) != chains or {"initvals", "var_names"} & options.keys():
+    if options.chains not in (None, chains) or options.initvals is not None or options.var_names:
         raise ResultError("`resume` takes `chains`, `initvals` and `var_names` from the earlier run.")
-    if options.get("nuts_sampler") == "nutpie":
+    if options.nuts_sampler == "nutpie":
         raise ResultError(
             "nutpie cannot start each chain where it ended, so it cannot `resume`. Leave out "
             "`nuts_sampler`: the default sampler can go on from nutpie's draws."
         )
 
 
-def going_on(model: pm.Model, chains: Sequence[xr.DataTree], options: dict[str, Any]) -> dict[str, Any]:
+def going_on(model: pm.Model, chains: Sequence[xr.DataTree], options: FitOptions) -> FitOptions:
     """The options that start a chain at the end of each of these."""
     ends = [chain["posterior"].to_dataset().isel(chain=0, draw=-1) for chain in chains]
     _refuse_unfit(model, ends[0])
@@ -33,12 +34,10 @@ def going_on(model: pm.Model, chains: Sequence[xr.DataTree], options: dict[str, 
     starts = [{name: end[name].to_numpy() for name in free} for end in ends]
     # The earlier run may have had this same seed, and must not be repeated.
     place = zlib.crc32(b"".join(x.tobytes() for start in starts for x in start.values()))
-    rng = np.random.default_rng([options["random_seed"], *map(length, chains), place])
-    return (
-        {"tune": RETUNE}
-        | options
-        | {"chains": len(chains), "var_names": list(ends[0]), "initvals": starts, "random_seed": rng}
-    )
+    rng = np.random.default_rng([options.random_seed, *map(length, chains), place])
+    tune = RETUNE if options.tune is None else options.tune
+    names = list(map(str, ends[0]))
+    return replace(options, chains=len(chains), tune=tune, var_names=names, initvals=starts, rng=rng)
 
 
 def _refuse_unfit(model: pm.Model, end: xr.Dataset) -> None:

@@ -32,6 +32,7 @@ from pymc_jm.ml.smoothing import Precisions, Smoothing
 
 METHODS = ("direct", "em", "mcem")
 AUTOMATIC = Quadrature()
+MAX_ITERATIONS = 500
 
 
 class MarginalLikelihood:
@@ -138,7 +139,7 @@ class MarginalLikelihood:
         fixed: Mapping[str, ArrayLike] | None = None,
         quadrature: Quadrature = AUTOMATIC,
         accelerate: bool = True,
-        max_iterations: int = 500,
+        max_iterations: int = MAX_ITERATIONS,
         random_seed: int | np.random.Generator | None = None,
     ) -> MLFit:
         """Maximise the likelihood. Warns with `ConvergenceWarning` if the fit is not clean.

@@ -37,7 +37,7 @@ class Parameters:
         with model:
             self._natural = compile_graph(self._values, naturals, on_unused_input="ignore")
             self._stored = compile_graph(
-                self.rvs, [_stored(model, rv) for rv in self.rvs], accept_inplace=True
+                self.rvs, [stored_value(model, rv) for rv in self.rvs], accept_inplace=True
             )
         at_origin = self.natural(target.origin)
         self.labels = {v.name: _labels(model, v, at_origin[v.name].shape) for v in self._shown}
@@ -91,7 +91,8 @@ class Parameters:
         return self.target.locate(point)[0]
 
 
-def _stored(model: pm.Model, rv: TensorVariable) -> TensorVariable:
+def stored_value(model: pm.Model, rv: TensorVariable) -> TensorVariable:
+    """A variable on the scale on which PyMC samples it, as a graph of natural values."""
     transform = model.rvs_to_transforms[rv]
     return plain(transform.forward(rv, *rv.owner.inputs) if transform else rv)
 

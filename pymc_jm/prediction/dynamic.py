@@ -12,8 +12,9 @@ from pymc_jm.formulas.syntax import Association
 from pymc_jm.model.hazard.associations import ASSOCIATIONS
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Exposure, Observations, Outlook, Values, first_passage, outlook
-from pymc_jm.prediction.histories import Histories
-from pymc_jm.prediction.predictor import Predictor, Quantities
+from pymc_jm.prediction.histories import Histories, NewTables
+from pymc_jm.prediction.predictor import Predictor, Quantities, positions
+from pymc_jm.reports import plots
 
 STEPS = 48  # over the whole follow-up; within one, the events' hazards are taken as proportional
 
@@ -46,9 +47,10 @@ def _future(batch: Histories, scenario: Mapping[str, Any], spec: Specification) 
 
 
 def predict_event(
-    predictor: Predictor, histories: Histories, times: np.ndarray, scenario: Mapping[str, Any]
+    predictor: Predictor, histories: Histories, times: Any, scenario: Mapping[str, Any]
 ) -> xr.Dataset:
     spec, landmark = predictor.spec, histories.cohort.end
+    times = spec.within_follow_up(times, "`times`")
     if times.min() < landmark.min():
         raise DataError(
             f"`times` count from the time origin, not from the landmark, so {times.min():g} is in the "
@@ -66,14 +68,15 @@ def predict_event(
             risk, survival, total, _, occupation = ahead(values, b)
             before = np.c_[np.ones(len(b)), survival[:, :-1]]
             alive = np.diff(edges) * before * np.where(total > 0, -np.expm1(-total) / total, 1)
-            return {
+            found = {
                 "risk": risk[..., wanted].transpose(1, 0, 2),
                 "survival": survival[:, wanted],
                 "restricted_mean": np.minimum(edges[:, :1], times) + alive.cumsum(axis=1)[:, wanted],
                 "median": first_passage(edges, total, np.log(2)),
-            } | (
-                {} if occupation is None else {"occupation": occupation[..., wanted].transpose(1, 0, 2)}
-            )
+            }
+            if occupation is not None:
+                found["occupation"] = occupation[..., wanted].transpose(1, 0, 2)
+            return found
 
         return quantities
 
@@ -104,9 +107,10 @@ def _by_marker(rows: list[np.ndarray], subjects: int) -> np.ndarray:
 
 
 def predict_marker(
-    predictor: Predictor, histories: Histories, times: np.ndarray, scenario: Mapping[str, Any]
+    predictor: Predictor, histories: Histories, times: Any, scenario: Mapping[str, Any]
 ) -> xr.Dataset:
     spec = predictor.spec
+    times = spec.within_follow_up(times, "`times`")
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         future = _future(batch, scenario, spec)
@@ -153,3 +157,39 @@ def mean_risk(predictor: Predictor, histories: Histories, times: np.ndarray) -> 
     ending = np.array([spec.process.terminal.get(name, -1) for name in spec.events])
     leads_to = ending == np.arange(len(spec.process.endings))[:, None]
     return leads_to @ predictor.averaged(histories, prepare)["risk"][..., wanted]
+
+
+def checked_window(spec: Specification, landmark: Any, horizon: Any) -> tuple[float, float]:
+    check_window(landmark, horizon)
+    start, stop = spec.within_follow_up([landmark, horizon], "`landmark` or `horizon`")
+    return start, stop
+
+
+def check_window(landmark: Any, horizon: Any) -> None:
+    if not all(np.ndim(t) == 0 and np.asarray(t).dtype.kind in "iuf" for t in (landmark, horizon)):
+        raise DataError("Give one `landmark` and one `horizon`: numbers, the same for all subjects.")
+    if not landmark < horizon:
+        raise DataError("`horizon` counts from the time origin, so it must be later than `landmark`.")
+
+
+def plot_patient(
+    predictor: Predictor,
+    tables: NewTables | None,
+    subject: Any,
+    landmark: float,
+    horizon: float | None,
+    ci_prob: float,
+    figure_kwargs: Mapping[str, Any],
+) -> Any:
+    spec = predictor.spec
+    known = predictor.known(tables, landmark, positions(tables.ids if tables else spec.ids, [subject]))
+    _, horizon = checked_window(spec, landmark, spec.cohort.end.max() if horizon is None else horizon)
+    first = max(0, min(known.entry[0], known.cohort.visit_times.min(initial=landmark)))
+    past = predict_marker(predictor, known, np.linspace(first, landmark, 60), {})["mean"]
+    risk = predict_event(predictor, known, np.linspace(landmark, horizon, 60), {})["risk"]
+    measured = {
+        name: (marker.formula.response.replace("`", ""), *marker.measurements(known.cohort)[1:3])
+        for name, marker in spec.markers.items()
+    }
+    curves = past.isel(subject=0), risk.isel(subject=0)
+    return plots.plot_patient(measured, *curves, spec.cohort.time, ci_prob, figure_kwargs)

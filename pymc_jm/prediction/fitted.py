@@ -12,7 +12,7 @@ from pymc_jm.prediction.curves import Exposure, Observations, first_passage
 from pymc_jm.prediction.dynamic import forecast, time_grid, trajectories
 from pymc_jm.prediction.event_times import NewEffects
 from pymc_jm.prediction.histories import Histories
-from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches
+from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches, positions
 
 
 def baseline_hazard(spec: Specification, posterior: xr.Dataset, times: np.ndarray) -> xr.Dataset:
@@ -29,8 +29,21 @@ def baseline_hazard(spec: Specification, posterior: xr.Dataset, times: np.ndarra
     return xr.Dataset(hazards, {"time": times})
 
 
-def fitted_curves(predictor: Predictor, histories: Histories, times: np.ndarray) -> xr.Dataset:
+def _fitted(spec: Specification, ids: Any) -> Histories:
+    histories = Histories.fitted(spec)
+    return histories if ids is None else histories.take(positions(spec.ids, ids))
+
+
+def random_effects(predictor: Predictor, ids: Any) -> xr.DataArray:
+    histories = _fitted(predictor.spec, ids)
+    draws = predictor.stacked(histories, lambda batch, chosen: lambda values, b: {"b": b})["b"]
+    coords = {"subject": histories.ids.tolist(), "effect": predictor.spec.effect_labels}
+    return predictor.dataset({"b": (("subject", "effect"), draws)}, **coords)["b"]
+
+
+def fitted_curves(predictor: Predictor, ids: Any, times: np.ndarray) -> xr.Dataset:
     spec = predictor.spec
+    histories = _fitted(spec, ids)
     # A hazard is the exposure over the instant that ends at each time, so it is left-continuous.
     instant = 1e-7 * spec.cohort.end.max()
     stop = np.maximum(times, instant)
@@ -76,6 +89,20 @@ def marker_residuals(predictor: Predictor) -> pd.DataFrame:
     return pd.concat(tables, names=["marker", None]).droplevel(1).reset_index()
 
 
+def posterior_predictive(predictor: Predictor) -> xr.DataTree:
+    spec = predictor.spec
+    predictor.built.refuse_added_effects("A posterior predictive check")
+    replicated, observed = replicate_markers(predictor)
+    groups = {"posterior_predictive": replicated, "observed_data": observed}
+    if spec.process.endings and not spec.process.interval_censored:
+        times, lengths, happened = replicate_event_times(predictor)
+        replicated["event_time"] = ("chain", "draw", "subject"), times
+        observed["event_time"] = "subject", lengths
+        groups["constant_data"] = xr.Dataset({"event_time": ("subject", happened.astype(int))})
+    ids = spec.ids.tolist()
+    return xr.DataTree.from_dict({name: own.assign_coords(subject=ids) for name, own in groups.items()})
+
+
 def replicate_markers(predictor: Predictor) -> tuple[xr.Dataset, xr.Dataset]:
     """Replicated and observed measurements. Effects are drawn given the outcome alone.
 
@@ -101,20 +128,18 @@ def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray,
     """Replicated times from entry to an ending; and the observed times and statuses."""
     spec, fitted = predictor.spec, Histories.fitted(predictor.spec)
     length = spec.cohort.end - fitted.entry
-    grid, batches = time_grid(spec, np.zeros(0), np.inf) - spec.time_zero, []
+    grid = time_grid(spec, np.zeros(0), np.inf) - spec.time_zero
     grid = np.r_[grid[grid < length.max()], length.max()]
+    batches = []
     for batch, _ in in_batches(fitted):
-        count, edges = len(batch.ids), batch.entry[:, None] + grid
-        ahead, effects, drawn = (
-            forecast(spec, batch, edges, batch.state(batch.entry)),
-            NewEffects(spec, batch),
-            [],
-        )
+        edges = batch.entry[:, None] + grid
+        ahead = forecast(spec, batch, edges, batch.state(batch.entry))
+        effects = NewEffects(spec, batch)
+        drawn = []
         for values in predictor.draws:
             total = ahead(values, effects.at_entry(values, predictor.rng)).exits
-            drawn.append(
-                first_passage(edges, total, predictor.rng.exponential(size=count)) - edges[:, 0]
-            )
+            level = predictor.rng.exponential(size=len(batch.ids))
+            drawn.append(first_passage(edges, total, level) - batch.entry)
         batches.append(drawn)
     times = np.concatenate(batches, axis=1)
     # ArviZ drops infinite times and merges ties, so survivors get distinct times just past the end.

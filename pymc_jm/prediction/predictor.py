@@ -1,18 +1,23 @@
 """Running a function of the parameters and effects over posterior draws and batches of subjects."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from rich.progress import track
 
-from pymc_jm.errors import DataError, ResultError
+from pymc_jm.errors import DataError, ModelError
 from pymc_jm.memory import refuse_beyond_memory
-from pymc_jm.model.specification import Specification
-from pymc_jm.prediction.curves import Values
-from pymc_jm.prediction.histories import Histories
-from pymc_jm.prediction.new_effects import HistoryLikelihood
+from pymc_jm.model.built import BuiltModel
+from pymc_jm.model.extension import treats_subjects_alike
+from pymc_jm.prediction.histories import Histories, NewTables, landmarks
+from pymc_jm.prediction.history_model import HistoryModel, parameter_names
+from pymc_jm.prediction.random_effects import Values, as_values, thinned
+from pymc_jm.prediction.refinement import CHECKED_DRAWS, needed_refinement
 
 type Quantities = Callable[[Values, np.ndarray], Mapping[str, np.ndarray]]
 type Prepare = Callable[[Histories, np.ndarray], Quantities]
@@ -20,21 +25,27 @@ type Prepare = Callable[[Histories, np.ndarray], Quantities]
 BATCH = 1000  # subjects, which bounds the working memory
 
 
-def thinned(spec: Specification, posterior: xr.Dataset, draws: int | None) -> xr.Dataset:
-    """The parameters of the likelihood, at about `draws` evenly spaced draws in all."""
-    if missing := [name for name in spec.parameter_names if name not in posterior]:
-        raise ResultError(f"The posterior lacks {missing}.")
-    if draws is not None and draws < 1:
-        raise DataError("`draws` must be positive, or None for all.")
-    length = posterior.sizes["draw"]
-    kept = min(length, -(-draws // posterior.sizes["chain"])) if draws else length
-    return posterior[spec.parameter_names].isel(draw=np.arange(kept) * length // kept)
+def refine_for(built: BuiltModel, idata: xr.DataTree) -> bool:
+    """Make the hazard integral accurate at the result's draws. Says whether it had to be finer."""
+    posterior, names = idata["posterior"].to_dataset(), built.spec.parameter_names
+    if not set(names) <= set(posterior):  # `var_names` left some out
+        return False
+    return refine_at(built, as_values(thinned(posterior, names, CHECKED_DRAWS)))
 
 
-def as_values(posterior: xr.Dataset) -> list[Values]:
-    arrays = {str(name): v.transpose("chain", "draw", ...).to_numpy() for name, v in posterior.items()}
-    order = np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"])
-    return [{name: np.array(array[index], float) for name, array in arrays.items()} for index in order]
+def refine_at(built: BuiltModel, draws: Sequence[Values]) -> bool:
+    key = b"".join(np.asarray(draw[name]).tobytes() for draw in draws for name in sorted(draw))
+    needed = built.compiled(hash(key), partial(needed_refinement, built.spec, draws))
+    is_finer = needed > built.spec.refinement
+    built.rule.use(needed)
+    return is_finer
+
+
+def positions(ids: pd.Index, wanted: Any) -> np.ndarray:
+    wanted = pd.Index(np.atleast_1d(wanted)).unique()
+    if (found := ids.get_indexer(wanted)).min() < 0:
+        raise DataError(f"There are no subjects {wanted[found < 0].tolist()[:5]}.")
+    return found
 
 
 def in_batches(histories: Histories) -> Iterator[tuple[Histories, np.ndarray]]:
@@ -49,20 +60,70 @@ class Predictor:
     """Posterior draws, ready to be combined with any subjects' histories."""
 
     def __init__(
-        self, likelihood: HistoryLikelihood, posterior: xr.Dataset, random_seed: Any, progressbar: bool
+        self,
+        built: BuiltModel,
+        idata: xr.DataTree,
+        draws: int | None,
+        random_seed: Any,
+        progressbar: bool,
     ) -> None:
-        self.likelihood, self.spec, self.posterior = likelihood, likelihood.spec, posterior
-        self.draws, self.rng = as_values(posterior), np.random.default_rng(random_seed)
+        self.built = built = built.for_result(idata)
+        self.spec = built.spec
+        self.posterior = thinned(idata["posterior"].to_dataset(), parameter_names(built), draws)
+        self.draws = as_values(self.posterior)
+        self.rng = np.random.default_rng(random_seed)
         self._progressbar = progressbar
+        refine_for(built, idata)
+
+    @property
+    def _tied_additions(self) -> list[str]:
+        """The user's additions that hold the fitted subjects' own data."""
+        built = self.built
+        is_alike = partial(treats_subjects_alike, built.pymc, built.own_names)
+        return built.compiled(
+            "tied", lambda: [v.name for v in built.added_to_effects if not is_alike(v)]
+        )
+
+    def tables(self, visits: Any, subjects: Any, intervals: Any) -> NewTables | None:
+        """None stands for the fitted subjects."""
+        if visits is None and subjects is None and intervals is None:
+            return None
+        return NewTables(self.spec, visits, subjects, intervals)
+
+    def known(
+        self, tables: NewTables | None, landmark: Any, only: np.ndarray | None = None
+    ) -> Histories:
+        """Histories up to the landmark, of all subjects or only of those at some positions."""
+        if self._tied_additions:
+            raise ModelError(
+                f"A prediction from a landmark would have to ignore {self._tied_additions}, which you "
+                "added to `model.pymc`. They do not treat all subjects alike, so they rest on data of "
+                "the fitted ones, which new subjects lack and a landmark cannot cut short. Write them "
+                "as a marker or an event instead."
+            )
+        ids = tables.ids if tables else self.spec.ids
+        chosen = np.arange(len(ids)) if only is None else only
+        times = np.full(len(ids), -np.inf)
+        times[chosen] = landmarks(landmark, ids[chosen], self.spec)
+        known = tables.until(times) if tables else Histories.fitted(self.spec)
+        return known.take(chosen).at(times[chosen])
+
+    def _effects(self, batch: Histories, with_markers: bool) -> Iterator[np.ndarray]:
+        rows: Any = slice(None)
+        if self._tied_additions:  # their data have rows for the whole cohort, so all must be drawn
+            rows = positions(self.spec.ids, batch.ids)
+            batch = Histories.fitted(self.spec)
+        model = self.built.compiled("histories", lambda: HistoryModel(self.built, self.draws[0], batch))
+        return (b[rows] for b in model.draw_effects(batch, self.draws, self.rng, with_markers))
 
     def batches(
         self, histories: Histories, prepare: Prepare, with_markers: bool = True
     ) -> Iterator[Iterator[Mapping[str, np.ndarray]]]:
         """For each batch, its quantities at each draw. `prepare` gets the batch and its positions."""
-        count = -(-len(histories.ids) // BATCH)
+        count = math.ceil(len(histories.ids) / BATCH)
         quiet = not self._progressbar or count == 1
         for batch, chosen in track(in_batches(histories), "Predicting", count, disable=quiet):
-            effects = self.likelihood.draw_effects(batch, self.draws, self.rng, with_markers)
+            effects = self._effects(batch, with_markers)
             yield map(prepare(batch, chosen), self.draws, effects)
 
     def stacked(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -20,7 +21,6 @@ from pymc_jm.validation.accuracy import Outcomes
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
-HORIZONS = 10  # for the integrated Brier score
 RESAMPLES = 1000
 
 
@@ -42,9 +42,10 @@ class Assessment:
     Attributes
     ----------
     validation
-        "apparent", "external" or "cross-validated".
+        "apparent", "external" or "cross-validated"; or "not stated", for risks given to `jm.assess`.
     overlap
-        How many of the subjects were among those fitted by the model that predicted for them.
+        How many of the subjects were among those fitted by the model that predicted for them, if
+        that is known.
     """
 
     ids: pd.Index
@@ -53,7 +54,7 @@ class Assessment:
     times: np.ndarray  # the landmark, then equal steps to the horizon
     risks: np.ndarray  # (subject, event, time after the landmark)
     validation: str
-    overlap: int = 0
+    overlap: int | None = 0
 
     @classmethod
     def pooled(cls, folds: Sequence[Self]) -> Self:
@@ -95,25 +96,16 @@ class Assessment:
             yield "auc", event, accuracy.auc(weights[-1], is_case[-1], risk[:, -1])
             if risk.min() >= 0 and risk.max() <= 1:
                 yield "brier", event, accuracy.brier(weights[-1], is_case[-1], risk[:, -1])
-            if risk.shape[1] > 1:
+                observed = accuracy.observed_risk(weights[-1], is_case[-1])
+                yield "observed_over_expected", event, observed / (counts @ risk[:, -1] / len(risk))
+            if risk.shape[1] == len(weights) > 1:
                 curve = [np.zeros(len(counts)), *map(accuracy.brier, weights, is_case, risk.T)]
-                yield "integrated_brier", event, np.trapezoid(curve, dx=1 / HORIZONS, axis=0)
-                expected = counts @ risk[:, -1] / len(risk)
-                yield (
-                    "observed_over_expected",
-                    event,
-                    accuracy.observed_risk(weights[-1], is_case[-1]) / expected,
-                )
+                yield "integrated_brier", event, np.trapezoid(curve, dx=1 / len(weights), axis=0)
 
     def _rival(self, against: Any) -> np.ndarray:
         if isinstance(against, Assessment):
-            same = self.ids.equals(against.ids) and self.events == against.events
-            if not (
-                same
-                and all(
-                    map(np.array_equal, (self.times, *self.outcomes), (against.times, *against.outcomes))
-                )
-            ):
+            ours, theirs = ((a.ids, a.events, a.times[[0, -1]], *a.outcomes) for a in (self, against))
+            if not all(map(np.array_equal, ours, theirs)):
                 raise DataError(
                     "A paired comparison needs the same subjects, events, landmark and horizon."
                 )
@@ -134,6 +126,12 @@ class Assessment:
         against
             Another model's `Assessment`, or any risk score: a Series by subject id, or a DataFrame
             with a column per event. Adds rows of paired differences, this model less the other.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by metric and event: the `estimate`, its `lower` and `upper` limits, the numbers
+            `at_risk` and of `events`, and the `validation` and `overlap`.
         """
         rival = None if against is None else self._rival(against)
         labels: list[tuple[str, str]] = []
@@ -166,7 +164,13 @@ class Assessment:
         return table.assign(validation=self.validation, overlap=self.overlap).sort_index()
 
     def roc(self) -> pd.DataFrame:
-        """False and true positive rates of calling a risk at or above each threshold a case."""
+        """False and true positive rates of calling a risk at or above each threshold a case.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by event and point: `threshold`, `false_positive_rate` and `true_positive_rate`.
+        """
         self.outcomes.require_follow_up(self.times[-1])
         (weights,), curves = self.outcomes.weights(np.ones((1, len(self.ids))), self.times[-1:]), {}
         for k, event in enumerate(self.events):
@@ -183,7 +187,11 @@ class Assessment:
     def calibration(self, groups: int = 5, ci_prob: float = 0.95) -> pd.DataFrame:
         """Mean predicted and observed risk in groups of equal size, from low risk to high.
 
-        The observed risk is NaN in a group whose follow-up stops short of the horizon.
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by event and group: `predicted`, `observed` with its `lower` and `upper` limits, and
+            `subjects`. The observed risk is NaN in a group whose follow-up stops short of the horizon.
         """
         if not 1 <= groups <= len(self.ids):
             raise DataError(f"`groups` must be from 1 to the {len(self.ids)} subjects at risk.")
@@ -191,30 +199,28 @@ class Assessment:
         for k, event in enumerate(self.events):
             risk = self.risks[:, k, -1]
             members = np.array_split(np.argsort(risk), groups)
-
-            def statistics(counts: np.ndarray, k: int = k, members: list = members) -> np.ndarray:
-                # Each group has its own censoring curve, as censoring may differ with risk.
-                parts = [(Outcomes(*(part[m] for part in self.outcomes)), counts[:, m]) for m in members]
-                horizon = self.times[-1:]
-                return np.array(
-                    [
-                        accuracy.observed_risk(o.weights(c, horizon)[0], o.is_case(k, horizon[0]))
-                        for o, c in parts
-                    ]
-                )
-
-            table = pd.DataFrame(
-                self._bootstrap(statistics, ci_prob), columns=["observed", "lower", "upper"]
-            )
+            observed = self._bootstrap(partial(self._observed_risks, k, members), ci_prob)
+            table = pd.DataFrame(observed, columns=["observed", "lower", "upper"])
             table.insert(0, "predicted", [risk[m].mean() for m in members])
             tables[event] = table.assign(subjects=[len(m) for m in members])
         return pd.concat(tables, names=["event", "group"])
+
+    def _observed_risks(self, event: int, groups: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
+        """Each group has its own censoring curve, as censoring may differ with risk."""
+        risks = []
+        for members in groups:
+            own = Outcomes(self.outcomes.end[members], self.outcomes.cause[members])
+            (weights,) = own.weights(counts[:, members], self.times[-1:])
+            risks.append(accuracy.observed_risk(weights, own.is_case(event, self.times[-1])))
+        return np.array(risks)
 
     def _title(self) -> str:
         return f"from {self.times[0]:g} to {self.times[-1]:g}, {self.validation}"
 
     def plot_roc(self, **figure_kwargs: Any) -> PlotCollection:
+        """Plot `roc`, and return the `PlotCollection`."""
         return plots.plot_roc(self.roc(), self.score().loc["auc"], self._title(), figure_kwargs)
 
     def plot_calibration(self, groups: int = 5, **figure_kwargs: Any) -> PlotCollection:
+        """Plot `calibration`, and return the `PlotCollection`."""
         return plots.plot_calibration(self.calibration(groups), self._title(), figure_kwargs)

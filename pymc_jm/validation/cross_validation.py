@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from pymc_jm.data.tables import as_frame, subject_ids
-from pymc_jm.errors import ConvergenceWarning, DataError, InterruptWarning
+from pymc_jm.errors import ConvergenceWarning, DataError, InterruptWarning, ModelError
 from pymc_jm.formulas.options import Event
-from pymc_jm.model.specification import Specification
-from pymc_jm.prediction.histories import Histories
+from pymc_jm.model.built import BuiltModel
 from pymc_jm.validation.accuracy import Outcomes
 from pymc_jm.validation.assessment import Assessment
+from pymc_jm.validation.scoring import scored_times
 
 # PyTensor compiles under process-wide settings, so threads must take turns.
 _ONE_AT_A_TIME = threading.Lock()
@@ -64,9 +64,7 @@ def _assess_fold(
 
 def cross_validate(
     build: Callable[..., Any],
-    arguments: dict[str, Any],
-    spec: Specification,
-    *,
+    built: BuiltModel,
     landmark: float,
     horizon: float,
     folds: int,
@@ -74,7 +72,12 @@ def cross_validate(
     random_seed: Any,
     fit: dict[str, Any],
 ) -> Assessment:
-    at_risk = (Histories.fitted(spec).entry <= landmark) & (spec.cohort.end > landmark)
+    """`build` makes a `JointModel` from its arguments."""
+    spec, arguments = built.spec, built.arguments
+    if any(v.name not in built.own_names for v in built.pymc.basic_RVs + built.pymc.potentials):
+        raise ModelError("Cross-validation rebuilds the model, so it would lose what you added to it.")
+    landmark, *_, horizon = scored_times(spec, landmark, horizon)
+    at_risk = (spec.entry <= landmark) & (spec.cohort.end > landmark)
     if not (isinstance(folds, int) and 2 <= folds <= at_risk.sum()):
         raise DataError(
             f"`folds` must be from 2 to the {at_risk.sum()} subjects at risk at the landmark."

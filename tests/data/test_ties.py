@@ -139,7 +139,7 @@ def test_grouped_competing_risks_with_delayed_entry():
     point, v = prior_point(model)
     exact = np.log(by_hand(v))
     coarse = np.abs(event_density(model, point) - exact).max()
-    model._rule.use(8)
+    model._built.rule.use(8)
     assert coarse < 0.01
     np.testing.assert_allclose(event_density(model, point), exact, atol=1e-4)
     assert np.abs(event_density(competing(TIED, ties="exact"), point) - exact).max() > 0.1
@@ -155,10 +155,10 @@ def test_intervals_beside_a_competing_event(censored_at):
         subjects[f"{label}_r"] = subjects["end"].where(is_own)
     model = competing(subjects, "Surv(entry, {0}_l, {0}_r, type='interval2')")
     point, v = prior_point(model)
-    model._rule.use(8)
+    model._built.rule.use(8)
     np.testing.assert_allclose(event_density(model, point), np.log(by_hand(v)), atol=1e-4)
     again = model.simulate(v, n_subjects=300, visit_times=[0, 1, 2, 3], follow_up=4, random_seed=1)
-    events = model._arguments["events"]
+    events = model._built.arguments["events"]
     assert "known only to lie in an interval" in repr(joint(*again, "y ~ t + (1 | id)", events))
 
 

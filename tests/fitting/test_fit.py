@@ -81,6 +81,12 @@ def test_default_run_goes_on_until_it_converges(model, monkeypatch):
     assert model.summary(longer)["ess_tail"].min() >= 2500
 
 
+def test_default_run_stops_if_the_longest_run_would_not_do(model, monkeypatch):
+    monkeypatch.setattr("pymc_jm.reports.convergence.MIN_ESS", 100_000)
+    with pytest.warns(jm.ConvergenceWarning, match="of the 100000 needed"):
+        assert model.fit(chains=2, **QUICK).posterior.sizes["draw"] == 1000
+
+
 def interrupt_later_warm_up(trace, draw):
     if trace.draws < 1300:
         raise KeyboardInterrupt
@@ -89,7 +95,7 @@ def interrupt_later_warm_up(trace, draw):
 @pytest.mark.parametrize("options", [{"callback": interrupt_later_warm_up}, {"var_names": ["y_sigma"]}])
 @pytest.mark.filterwarnings("ignore::pymc_jm.ConvergenceWarning")
 def test_draws_are_kept_if_the_run_cannot_go_on(model, monkeypatch, options):
-    monkeypatch.setattr("pymc_jm.reports.convergence.MIN_ESS", 10_000)
+    monkeypatch.setattr("pymc_jm.reports.convergence.MIN_ESS", 2500)
     with pytest.warns(UserWarning, match="the draws so far were kept"):
         kept = model.fit(chains=2, cores=1, **options | QUICK)
     assert kept.posterior["y_sigma"].shape == (2, 1000)

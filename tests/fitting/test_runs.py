@@ -153,8 +153,8 @@ def test_interrupted_zarr_trace_has_no_blank_draws(model, idata):
 
 
 def test_error_in_a_continuation_is_raised(model, monkeypatch):
-    monkeypatch.setattr("pymc_jm.joint_model.DRAWS", 10)
-    monkeypatch.setattr(converging, "MIN_ESS", 0)
+    monkeypatch.setattr(converging, "DRAWS", 10)
+    monkeypatch.setattr("pymc_jm.reports.convergence.MIN_ESS", 0)
     seen = []
 
     def fail_later(trace, draw):

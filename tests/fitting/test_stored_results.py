@@ -35,13 +35,13 @@ def test_old_summary_and_predictions(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_stored_choices_and_priors_win(name):
     model, idata = build(name), stored(name)
-    twin, old = model._model_of(idata), json.loads(idata.posterior.attrs["pymc_jm_model"])
-    assert twin is not model
-    assert not twin._spec.grouping.events
-    assert twin._spec.events["death"].baseline.knots.tolist() == old["events"]["death"]["knots"]
-    assert twin._priors.text["random_sd"] == old["priors"]["random_sd"]
+    twin, old = model._built.for_result(idata), json.loads(idata.posterior.attrs["pymc_jm_model"])
+    assert twin is not model._built
+    assert not twin.spec.grouping.events
+    assert twin.spec.events["death"].baseline.knots.tolist() == old["events"]["death"]["knots"]
+    assert twin.priors.text["random_sd"] == old["priors"]["random_sd"]
     for variable, constants in old["prior constants"].items():
-        np.testing.assert_allclose(twin._priors.numbers[variable], constants, rtol=1e-6, atol=1e-9)
+        np.testing.assert_allclose(twin.priors.numbers[variable], constants, rtol=1e-6, atol=1e-9)
 
 
 def test_another_call_or_other_data_is_still_refused():
@@ -63,7 +63,7 @@ def test_additions_follow_the_result():
     with model.pymc as pymc:
         pm.Normal("earlier", pymc["death_alpha"][0], pm.HalfNormal("spread"), observed=[0.3, 0.5])
         pm.Potential("belief", -(pymc["random_sd"] ** 2))
-    twin = model._model_of(stored("spline_by_arm")).pymc
+    twin = model._built.for_result(stored("spline_by_arm")).pymc
     point = twin.initial_point() | {"spread_log__": np.array(0.0)}
     terms = twin.compile_logp([twin["earlier"], twin["belief"]], sum=False, mode="FAST_COMPILE")(point)
     np.testing.assert_allclose(terms[0], -(np.array([0.3, 0.5]) ** 2 + np.log(2 * np.pi)) / 2)

@@ -13,7 +13,7 @@ SURV = "Surv(end, status == 1)"
 
 
 def prior_sds(model):
-    return np.sqrt(np.diagonal(model._priors.numbers["death_alpha"])) * 2.5
+    return np.sqrt(np.diagonal(model._built.priors.numbers["death_alpha"])) * 2.5
 
 
 @pytest.mark.parametrize(
@@ -58,12 +58,12 @@ def test_the_origin_of_time_changes_no_prior(random):
         return v["random_corr"] * np.outer(v["random_sd"], v["random_sd"])
 
     np.testing.assert_allclose(shift @ covariance(values) @ shift.T, covariance(other), rtol=1e-6)
-    assert models[0]._priors.text["anchored_sd"] == models[1]._priors.text["anchored_sd"]
+    assert models[0]._built.priors.text["anchored_sd"] == models[1]._built.priors.text["anchored_sd"]
     moved = point | {"b": point["b"] @ shift.T}
     np.testing.assert_allclose(
         log_density(models[0], point, "b"), log_density(models[1], moved, "b"), 1e-6
     )
-    alphas = [model._priors.numbers["death_alpha"] for model in models]
+    alphas = [model._built.priors.numbers["death_alpha"] for model in models]
     np.testing.assert_allclose(alphas[0], shift.T @ alphas[1] @ shift, rtol=1e-4)
 
 
@@ -79,4 +79,4 @@ def test_a_users_prior_is_of_the_effects_as_written():
 def test_few_visits_do_not_narrow_the_prior_of_an_sd():
     first = V[V["t"] == 0]
     model = joint(first, S, "y ~ 1 + (1 | id)", f"{SURV} ~ value(y)")
-    assert model._priors.choices["scales"] == pytest.approx([2.5 * first["y"].std(ddof=0)])
+    assert model._built.priors.choices["scales"] == pytest.approx([2.5 * first["y"].std(ddof=0)])

@@ -11,7 +11,7 @@ import pytensor
 import pytest
 from scipy import stats
 from scipy.integrate import cumulative_trapezoid
-from support import LIMIT, as_result, joint, prior_point, trial
+from support import LIMIT, as_result, assert_moments, joint, prior_point, trial
 
 import pymc_jm as jm
 
@@ -130,12 +130,12 @@ def test_equals_brute_force(model, idata, who, measured, dose):
 
 
 def test_brute_force_would_notice_ignoring_survival(model, idata, monkeypatch):
-    real = jm.prediction.new_effects.event_data
+    real = jm.prediction.history_model.event_data
 
     def weightless(*arguments):
         return {name: data | {"weights": 0 * data["weights"]} for name, data in real(*arguments).items()}
 
-    monkeypatch.setattr(jm.prediction.new_effects, "event_data", weightless)
+    monkeypatch.setattr(jm.prediction.history_model, "event_data", weightless)
     with pytest.raises(AssertionError):
         test_equals_brute_force(model, idata, 3, False, None)
 
@@ -218,6 +218,68 @@ def test_added_terms_of_the_effects_are_refused():
     idata = as_result(model, [prior_point(model)[1]])
     with pytest.raises(jm.ModelError, match="ignore \\['extra'\\]"):
         model.predict_event(idata, landmark=2, times=[3])
+
+
+def extended(add):
+    """A model whose b has a normal posterior, with an addition; and that posterior without it."""
+    model = joint(
+        V, S, "y ~ 1 + (1 | id)", jm.Event("Surv(end, status == 'dead') ~ 1", baseline="exponential")
+    )
+    with model.pymc as pymc:
+        add(pymc["b"][:, 0])
+    values = {"y_beta": [1.0], "y_sigma": 2.0, "random_sd": [1.0], "random_corr": [[1.0]]}
+    idata = as_result(model, [values | {"death_log_baseline": -2.0}] * 1000)
+    idata.posterior["spread"] = 0 * idata.posterior["y_sigma"] + 0.5
+    precision, pull = 1 + 4 / 2.0**2, (V["y"] - 1).groupby(V["id"]).sum() / 2.0**2
+    return model, idata, precision, pull
+
+
+def test_an_addition_that_treats_subjects_alike_counts_for_new_ones():
+    def add(b):
+        # With this integrated out, b has another normal factor: N(2 | b, 0.5^2 + 1).
+        latent = pm.Normal("latent", b, pm.HalfNormal("spread"), dims="subject")
+        pm.Potential("belief", -((latent - 2) ** 2).sum() / 2)
+
+    model, idata, precision, pull = extended(add)
+    tables = {"visits": V.query("id == 1").assign(id=99), "subjects": S[:1].assign(id=99)}
+    task = {"landmark": S["end"][0], "times": [1], "draws": 250, "random_seed": 1}
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        value = model.predict_marker(idata, **tables, **task)["value"][:, :, 0, 0, 0]
+    precision += 1 / 1.25
+    assert_moments(value, 1 + (pull[1] + 2 / 1.25) / precision, precision**-0.5)
+    for task in model.sample_posterior_predictive, lambda idata: model.standardised_survival(idata, [1]):
+        with pytest.raises(jm.ModelError, match=r"ignore \['latent', 'belief'\]"):
+            task(idata)
+
+
+@pytest.mark.slow
+def test_added_data_count_for_the_fitted_subjects():
+    extra = np.linspace(-3, 3, 30)
+    model, idata, precision, pull = extended(
+        lambda b: pm.Normal("extra", b, pm.HalfNormal("spread"), observed=extra)
+    )
+    b = model.random_effects(idata, ids=[30, 4], draws=None, random_seed=1)
+    for who in 30, 4:
+        mean = (pull[who] + 4 * extra[who - 1]) / (precision + 4)
+        assert_moments(b.sel(subject=who)[..., 0], mean, (precision + 4) ** -0.5)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda m: -(m["b"][0, 0] ** 2),
+        lambda m: -(m["b"][:, 0].mean() ** 2),
+        lambda m: m["b"][V["id"] - 1, 1],
+        lambda m: -0.5 * m["y_likelihood"],
+    ],
+    ids=["one subject", "all together", "by visit", "a likelihood"],
+)
+def test_other_additions_are_refused_for_new_subjects(term):
+    model = joint(V, S)
+    pm.Potential("extra", term(model.pymc), model.pymc)
+    idata = as_result(model, [prior_point(model)[1]])
+    with pytest.raises(jm.ModelError, match=r"ignore \['extra'\].*new subjects lack"):
+        model.predict_event(idata, visits=V, subjects=S, landmark=2, times=[3])
 
 
 def test_fitted_curves_and_baseline(model, idata):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sksurv.metrics import brier_score, cumulative_dynamic_auc
+from sksurv.nonparametric import kaplan_meier_estimator
 from sksurv.util import Surv
 from support import LIMIT, as_result, joint, trial
 
@@ -130,6 +131,69 @@ def test_paired_differences(assessment, tables):
     assert width["auc_difference", "death"] < width["auc", "death"] * 2**0.5
     with pytest.raises(jm.DataError, match="no value for subjects"):
         assessment.score(first[:10])
+
+
+def test_risks_from_any_source(assessment, tables):
+    subjects = tables[1].set_index("id").sample(frac=1, random_state=1)
+    outcome = {"end": subjects["end"], "happened": subjects["status"] == "dead"}
+    risk = assessment.risk["death"] ** 2
+    own = jm.assess(risk[::-1], **outcome, **WINDOW)
+    at_risk = subjects.loc[risk.index]
+    outcomes, score = Surv.from_arrays(at_risk["status"] == "dead", at_risk["end"]), own.score()
+    found = score["estimate"].xs("event", level="event")
+    assert found["auc"] == pytest.approx(
+        cumulative_dynamic_auc(outcomes, outcomes, risk, 5)[1], abs=1e-6
+    )
+    assert found["brier"] == pytest.approx(brier_score(outcomes, outcomes, 1 - risk, 5)[1][0])
+    times, survival = kaplan_meier_estimator(outcomes["event"], outcomes["time"])
+    assert found["observed_over_expected"] == pytest.approx((1 - survival[times <= 5][-1]) / risk.mean())
+    assert set(score["validation"]) == {"not stated"}
+    assert own.calibration()["observed"].equals(
+        assessment.calibration()["observed"].rename({"death": "event"})
+    )
+
+    named = jm.assess(
+        risk.to_frame(), end=outcome["end"], happened=outcome["happened"].to_frame("death"), **WINDOW
+    )
+    for sign, (one, other) in zip([1, -1], [(named, assessment), (assessment, named)], strict=True):
+        paired = one.score(other)["estimate"].xs("death", level="event")
+        assert paired["auc_difference"] == pytest.approx(0)
+        assert sign * paired["brier_difference"] > 0
+
+
+END = pd.Series([2, 2, 3, 4, 4, 6, 0.5])
+HAPPENED = pd.DataFrame({"b": [0, 0, 1, 0, 0, 0, 1], "a": [1, 0, 0, 1, 0, 0, 0]})
+RISK = pd.DataFrame({"a": [0.9, 0.5, 0.7, 0.4, 0.3, 0.1]})
+GIVEN = {"risk": RISK, "end": END, "happened": HAPPENED, "landmark": 1, "horizon": 4}
+
+
+def test_given_risks_with_a_competing_event():
+    """The cohort of `test_ties_and_competing_events`, and one who left before the landmark."""
+    assert jm.assess(**GIVEN).score()["estimate"]["auc", "a"] == pytest.approx(
+        (3 + 1.25 * 2) / (2.25 * 3)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"risk": RISK[1:]}, r"`risk` has no value for subjects \[0\]"),
+        ({"risk": RISK * 2}, r"must be a probability.*\[0, 2\]"),
+        ({"risk": RISK["a"]}, "two Series, or as DataFrames"),
+        ({"risk": RISK["a"].to_numpy(), "happened": HAPPENED["a"]}, "one per subject id"),
+        ({"happened": HAPPENED + 1}, "true or false"),
+        ({"happened": HAPPENED.assign(b=1)}, "one event at most"),
+        ({"happened": HAPPENED.assign(a="dead")}, "finite numbers"),
+        ({"end": END.to_numpy()}, "must be a Series"),
+        ({"end": END.where(END < 6)}, r"`end` has no value for subjects \[5\]"),
+        ({"horizon": 1}, "later than `landmark`"),
+        ({"landmark": "1"}, "numbers"),
+        ({"landmark": 7, "horizon": 8}, "Nobody is at risk"),
+    ],
+)
+def test_given_risks_are_checked(change, message):
+    with pytest.raises(jm.DataError, match=message):
+        jm.assess(**GIVEN | change)
 
 
 def test_scores_say_whether_they_are_apparent(model, idata, tables):

@@ -1,16 +1,19 @@
 """Finding every mode and long tail of each subject's density. Arrays have subjects first."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_jm.density.modes import Subjectwise, find_modes, finite
-from pymc_jm.density.target import State
+from pymc_jm.density.target import State, Target
 from pymc_jm.ml.integration.quadrature import Mixture
 
 type Array = np.ndarray
 
+RAYS = 64  # in all; each subject has its own, so with many subjects one each is a good screen
 RADII = 2.0 ** np.arange(12)  # in posterior SDs, at which a ray is read
 NORMAL_REACH = 12.0  # how far a ray goes in normal effects, in prior SDs
 MAX_MODES = 8
@@ -37,26 +40,46 @@ class Frame(NamedTuple):
         return np.linalg.solve(self.root, (z - self.origin)[..., None])[..., 0]
 
 
-def cover(data: Subjectwise, frame: Frame) -> Mixture | None:
-    """A mixture on all modes and tails, or None if the Gaussian at u = 0 reaches all that matters.
+def as_function_of_u(target: Target, x: Array) -> Subjectwise:
+    """The subjects' whole densities, in the coordinates of the present carry."""
+    return Subjectwise(partial(target.evaluate, x), np.zeros(target.shape[0]))
 
-    `data` is a function of u. A log-concave density has one mode, so others are sought only from
-    where it bends upwards.
+
+def _frame(target: Target, centre: State) -> Frame:
+    assert target.effects
+    origin = target.standardised(centre).T
+    units = (centre._replace(u=centre.u + unit[:, None]) for unit in np.eye(len(centre.u)))
+    root = np.stack([target.standardised(unit).T - origin for unit in units], axis=-1)
+    return Frame(origin, root, target.effects.prior_precision > 0)
+
+
+def cover(target: Target, x: Array) -> Mixture | None:
+    """A mixture on all modes and tails, or None if the Gaussian at u = 0 reaches all that matters."""
+    modes = search_modes(target, x, RAYS, np.random.default_rng(0))
+    if modes is None:
+        return None
+    mixture, beyond = _stretched(as_function_of_u(target, x), modes)
+    missed = (1 - mixture.shares.max(axis=0) + beyond).sum()
+    return mixture if missed > NEGLIGIBLE * np.sqrt(len(beyond)) else None
+
+
+def search_modes(target: Target, x: Array, rays: int, rng: np.random.Generator) -> Mixture | None:
+    """A Gaussian on each mode in u, or None if the priors are normal and all densities log-concave.
+
+    A log-concave density has one mode, so others are sought only from where it bends upwards. The
+    subjects share out the `rays` on which that is first looked for.
     """
-    centre = data.state(np.zeros_like(frame.origin))
-    rng = np.random.default_rng(0)
-    n, q = frame.origin.shape
-    # Each subject has its own rays, so a pair or two are a good screen unless subjects are few.
-    screen = _starts(data, frame, centre, rng.standard_normal((-(-64 // n), n, q)), rng)
+    data, (q, n) = as_function_of_u(target, x), target.shape
+    centre = data.state(np.zeros((n, q)))
+    frame = _frame(target, centre)
+    screen = _starts(data, frame, centre, rng.standard_normal((math.ceil(rays / n), n, q)), rng)
     if not screen and frame.is_normal.all():
         return None
     starts = screen + _starts(data, frame, centre, frame.root.transpose(1, 0, 2), rng)
-    found = [_climb(data, start) for start in [centre.u.T, *starts]]
+    found = [climb(data, start) for start in [centre.u.T, *starts]]
     if starts and not frame.is_normal.all():
-        found += [_climb(data, frame.u(z)) for z in _typical_modes(frame, _distinct(found))]
-    mixture, beyond = _stretched(data, _distinct(found))
-    missed = (1 - mixture.shares.max(axis=0) + beyond).sum()
-    return mixture if missed > NEGLIGIBLE * np.sqrt(n) else None
+        found += [climb(data, frame.u(z)) for z in _typical_modes(frame, distinct(found))]
+    return distinct(found)
 
 
 def _starts(
@@ -92,14 +115,14 @@ def _bends(data: Subjectwise, frame: Frame, centre: State, ray: Array) -> tuple[
     return first, last
 
 
-def _climb(data: Subjectwise, start: Array) -> tuple[Array, Array, Array]:
+def climb(data: Subjectwise, start: Array) -> tuple[Array, Array, Array]:
     """The modes reached: the log of Laplace's mass for each, its place and its precision's factor."""
     state, factor = find_modes(data, start)
     log_mass = state.subject_density[:-1] - np.log(np.einsum("nii->ni", factor)).sum(axis=1)
     return np.nan_to_num(log_mass, nan=-np.inf), state.u.T, factor
 
 
-def _distinct(found: list[tuple[Array, Array, Array]]) -> Mixture:
+def distinct(found: list[tuple[Array, Array, Array]]) -> Mixture:
     """Each subject's modes, heaviest first. One with fewer than others repeats its first."""
     log_mass, means, factors = map(np.array, zip(*found, strict=True))
     mass = finite(np.exp(log_mass - log_mass.max(axis=0)))

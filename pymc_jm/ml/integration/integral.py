@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_jm.density.carry import laplace_carry
-from pymc_jm.density.modes import Subjectwise
 from pymc_jm.density.subjects import Probe, halves
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
-from pymc_jm.ml.integration.cover import Frame, cover
+from pymc_jm.ml.integration.cover import cover
 from pymc_jm.ml.integration.quadrature import MAX_VALUES, Mixture, Rule, evened
 
 
@@ -76,14 +74,8 @@ class Integral:
 
     def cover(self, x: np.ndarray) -> Mixture | None:
         """A mixture in the present carry's u, if there are other modes or heavy tails at x."""
-        target = self.target
-        target.weights = np.ones(target.shape[1] + 1)
-        state = target.evaluate(x, np.zeros(target.shape))
-        origin = target.standardised(state).T
-        units = (state._replace(u=state.u + unit[:, None]) for unit in np.eye(len(state.u)))
-        root = np.stack([target.standardised(unit).T - origin for unit in units], axis=-1)
-        data = Subjectwise(partial(target.evaluate, x), np.zeros(len(state.u)))
-        return cover(data, Frame(origin, root, self.is_normal))
+        self.target.weights = np.ones(self.target.shape[1] + 1)
+        return cover(self.target, x)
 
     def confirm_independence(self, x: np.ndarray) -> None:
         confirm_independence(self.target, x, self._rng.standard_normal(self.target.shape))

@@ -44,6 +44,13 @@ class Mixture(NamedTuple):
         moved = self.means[..., None] + offsets
         return np.ascontiguousarray(np.concatenate(moved.transpose(0, 3, 2, 1)))
 
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Random (count, effects, subjects) points."""
+        components, subjects, effects = self.means.shape
+        on_each = self.points(rng.standard_normal((count, effects, subjects)))
+        chosen = (rng.random((count, 1, subjects, 1)) > self.shares.cumsum(axis=0)[:-1].T).sum(axis=-1)
+        return np.take_along_axis(on_each.reshape(components, count, effects, -1), chosen[None], 0)[0]
+
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """At (nodes, effects, subjects), without the power of 2 pi."""
         total = np.full(points[:, 0].shape, -np.inf)

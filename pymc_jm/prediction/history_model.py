@@ -1,0 +1,76 @@
+"""A built model on the histories of any subjects, as a `pm.Model` whose data can be replaced."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_jm.model.built import BuiltModel
+from pymc_jm.model.extension import copy_additions, named_inputs, subject_variables
+from pymc_jm.model.priors import shared
+from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_terms
+from pymc_jm.prediction.histories import Histories
+from pymc_jm.prediction.random_effects import EffectSampler, Values
+
+
+def parameter_names(built: BuiltModel) -> list[str]:
+    """The variables that the subjects' terms read, those that the user added included."""
+    model, own = built.pymc, built.own_names
+    read = [model[name] for name in named_inputs(model, own, built.added_to_effects)]
+    read = [v for v in read if v in (model.unobserved_RVs if v.name in own else model.free_RVs)]
+    added = [v.name for v in read if v not in subject_variables(model)]
+    return list(dict.fromkeys(built.spec.parameter_names + added))
+
+
+class HistoryModel:
+    """The parameters have no priors here, since they are only ever set to posterior draws.
+
+    The model starts at the `example` of their values, with the data of the `first` histories.
+    """
+
+    def __init__(self, built: BuiltModel, example: Values, first: Histories) -> None:
+        self._spec = spec = built.spec
+        self._data = {name: shared(name, arrays) for name, arrays in self._arrays(first, True).items()}
+        with pm.Model(coords={"effect": spec.effect_labels}, model=None) as self._model:
+            self._model.add_coord("subject", length=len(first.ids))
+            values = {
+                name: pm.Flat(name, shape=value.shape, initval=value)
+                for name, value in example.items()
+                if name in built.own_names
+            }
+            factor = values[spec.random_sd.name][:, None] * pt.linalg.cholesky(
+                values[spec.random_corr.name]
+            )
+            shape = self._model.dim_lengths["subject"], len(spec.effect_labels)
+            b = pm.MvNormal(
+                "b", np.zeros(shape[1]), chol=factor, dims=("subject", "effect"), shape=shape
+            )
+            for name, marker in spec.markers.items():
+                pm.Potential(marker.likelihood_name, marker_terms(marker, values, b, self._data[name]))
+            for name, terms in event_terms(spec, values, b, self._data).items():
+                pm.Potential(spec.events[name].likelihood_name, terms)
+        added = named_inputs(built.pymc, built.own_names, built.added_to_effects)
+        copy_additions(built.pymc, set(added) - built.own_names, self._model)
+        self._sampler = EffectSampler(self._model, subject_variables(self._model))
+
+    def _arrays(self, histories: Histories, with_markers: bool) -> dict[str, dict[str, np.ndarray]]:
+        spec, cohort = self._spec, histories.cohort
+        spells = spec.grouping.applied(histories.spells, len(histories.ids))
+        if spec.from_origin:
+            spells = {name: own.from_zero() for name, own in spells.items()}
+        seen = cohort if with_markers else replace(cohort, visits=cohort.visits[np.arange(0)])
+        markers = {name: marker_data(marker, seen) for name, marker in spec.markers.items()}
+        return markers | event_data(spec, cohort, spells, spec.refinement)
+
+    def draw_effects(
+        self, histories: Histories, draws: Sequence[Values], rng: np.random.Generator, with_markers: bool
+    ) -> Iterator[np.ndarray]:
+        """The subjects' `b` at each draw."""
+        self._model.set_dim("subject", len(histories.ids))
+        for name, arrays in self._arrays(histories, with_markers).items():
+            for field, array in arrays.items():
+                variable = self._data[name][field]
+                variable.set_value(np.array(array, variable.dtype, order="C"), borrow=True)
+        return (effects["b"] for effects in self._sampler(draws, rng))

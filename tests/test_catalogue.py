@@ -94,14 +94,8 @@ def test_recovery_and_every_task(name):
         with pytest.raises(jm.DataError, match="interval censoring leaves them unknown"):
             model.score(idata, horizon=8, **window)
     else:
-        assessment = model.assess(idata, horizon=8, **window, **new_tables(arguments))
-        scores = assessment.score()
-        auc, risk = scores.loc["auc"].iloc[0], assessment.risks[:, 0, -1]
-        # Where early visits say little, the AUC must be what the risks themselves imply.
-        pairs = np.outer(risk, 1 - risk)
-        implied = pairs[risk[:, None] > risk].sum() / (pairs.sum() - pairs.trace())
-        error = (auc["upper"] - auc["lower"]) / 3.92
-        assert scores.loc["auc", "estimate"].max() > 0.6 or abs(auc["estimate"] - implied) < 3 * error
+        scores = model.score(idata, horizon=8, **window, **new_tables(arguments))
+        assert scores.loc["auc", "estimate"].max() > 0.6
         assert scores.loc["observed_over_expected", "estimate"].between(0.65, 1.5).all()
     if name == "centres":
         with pytest.raises(jm.ModelError, match="cannot integrate them out"):

@@ -140,8 +140,8 @@ def variability(n: int) -> Case:
     trial = Trial(n)
     sd = np.exp(-1 + 0.3 * trial.x + trial.rng.normal(0, 0.4, (n, 1)))
     truth = {"y_log_sigma_beta[x]": 0.3, "random_sd[y_log_sigma: Intercept]": 0.4}
-    truth |= {"death_alpha[value(y)]": 0.5, "death_alpha[sd(y)]": 1.5}
-    death = trial.strike(lambda t: 0.5 * trial.m(t) + 1.5 * (sd - 0.4))
+    truth |= {"death_alpha[value(y)]": 0.8, "death_alpha[sd(y)]": 1.5}
+    death = trial.strike(lambda t: 0.8 * trial.m(t) + 1.5 * (sd - 0.4))
     marker, measured = (
         jm.Marker(LINE, sigma="~ x + (1 | id)"),
         {"y": trial.rng.normal(trial.m(trial.times), sd)},
@@ -201,11 +201,11 @@ SPARSE = (
 
 def acceleration(n: int) -> Case:
     trial = Trial(n)
-    bend = trial.rng.normal(0, 0.03, (n, 1))
+    bend = trial.rng.normal(0, 0.06, (n, 1))
     measured = {"y": trial.noisy(trial.m(trial.times) + bend * trial.times**2)}
-    marker, death = "y ~ t + I(t^2) + (t + I(t^2) | id)", trial.strike(lambda t: 0.5 + 20 * 2 * bend)
+    marker, death = "y ~ t + I(t^2) + (t + I(t^2) | id)", trial.strike(lambda t: 0.5 + 10 * 2 * bend)
     return trial.case(
-        death, marker, f"{DEATH} + acceleration(y)", {"death_alpha[acceleration(y)]": 20}, measured
+        death, marker, f"{DEATH} + acceleration(y)", {"death_alpha[acceleration(y)]": 10}, measured
     )
 
 
@@ -222,6 +222,13 @@ def product(n: int) -> Case:
     return trial.case(
         death, {"y": LINE, "z": "z ~ 1 + (1 | id)"}, f"{DEATH} + value(y) * value(z)", truth, measured
     )
+
+
+def gompertz(n: int) -> Case:
+    trial = Trial(n)
+    death = trial.strike(lambda t: -0.6 + 0.15 * t + 0.8 * trial.m(t))
+    truth = {"death_shape": 0.15, "death_intercept": -3.6, "death_alpha[value(y)]": 0.8}
+    return trial.case(death, LINE, jm.Event(f"{DEATH} + value(y)", baseline="gompertz"), truth)
 
 
 def interval_censored(n: int) -> Case:
@@ -338,6 +345,7 @@ CATALOGUE: dict[str, Callable[[int], Case]] = {
             variability,
             acceleration,
             product,
+            gompertz,
             interval_censored,
             multi_state,
             from_origin,

@@ -43,7 +43,7 @@ class Event:
     Parameters
     ----------
     baseline
-        "spline", "piecewise", "weibull" or "exponential".
+        "spline", "piecewise", "weibull", "gompertz" or "exponential".
     data
         A table with one row per interval at risk, for `Surv(start, stop, event)`.
     knots
@@ -51,7 +51,7 @@ class Event:
         The ends of follow-up are added if the times do not reach them.
     centre
         The value of each term, by its label, at which the baseline hazard applies; by default
-        its mean. For a Weibull baseline, "time" sets the reference time.
+        its mean. For a Weibull or Gompertz baseline, "time" sets the reference time.
     nodes
         Nodes in each panel of the hazard integral, before any refinement: by default 4, or 8 for a
         baseline without knots.

@@ -127,7 +127,7 @@ def test_every_prior_can_be_replaced():
     assert "death_alpha ~ Normal(0.5, 2)" in repr(model)
 
 
-@pytest.mark.parametrize("baseline", ["spline", "piecewise", "weibull", "exponential"])
+@pytest.mark.parametrize("baseline", ["spline", "piecewise", "weibull", "gompertz", "exponential"])
 def test_default_model_is_the_same_in_any_units(baseline):
     """Days for years, mg for g, and a calendar year change the density by a constant only."""
     marker = "y ~ t * age + (t | id)"

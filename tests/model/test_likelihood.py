@@ -177,6 +177,24 @@ def test_baseline_and_entry_with_strata(baseline, entry):
     assert_event_density(model, point, expected)
 
 
+def test_gompertz_has_its_closed_form():
+    """With a straight-line marker, the log hazard is a + c t. One stratum's baseline falls."""
+    formula = "Surv(entry, end, status == 'dead') ~ age + value(y) + strata(arm)"
+    model = joint(VISITS, SUBJECTS, "y ~ t + (t | id)", event(formula, "gompertz"))
+    point, v = prior_point(model, death_shape_whitened__=np.array([-2.0, 2.0]))
+    assert v["death_shape"][0] < -0.1 < 0.1 < v["death_shape"][1]
+    stratum, start, stop = 1 * (SUBJECTS["arm"] == "b"), SUBJECTS["entry"], SUBJECTS["end"]
+    level, slope = v["death_alpha"] * (v["y_beta"] + v["b"]).T
+    a = np.log(v["death_rate"][stratum]) + v["death_gamma"] * SUBJECTS["age"] + level
+    c = v["death_shape"][stratum] + slope
+    expected = DIED * (a + c * stop) - (np.exp(a + c * stop) - np.exp(a + c * start)) / c
+    np.testing.assert_allclose(log_density(model, point, "death_likelihood"), expected, rtol=1e-6)
+
+    # The usual parameters stand for the centred one.
+    usual = {name: x for name, x in v.items() if name not in ("death_log_baseline", "death_intercept")}
+    pd.testing.assert_frame_equal(*(model.simulate(x, random_seed=1).subjects for x in (v, usual)))
+
+
 def test_covariate_recorded_at_the_event_time_does_not_enter():
     formula = "Surv(end, status == 'dead') ~ dose + value(y)"
     final = pd.DataFrame({"id": SUBJECTS["id"], "t": SUBJECTS["end"], "dose": 9.0})

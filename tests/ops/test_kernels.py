@@ -67,6 +67,27 @@ def test_relative_risk(baseline):
     assert_same(kernel, plain, RNG.normal(size=risk.size), *RNG.normal(0, 0.2, (3, N)), 0.8, rtol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("baseline", "coefficients", "shape", "cumulative"),
+    [
+        ("piecewise", [-1.0, -2.0], None, lambda t: np.minimum(t, 2) / np.e + (t - 2).clip(0) / np.e**2),
+        ("weibull", -1.0, 0.5, lambda t: np.sqrt(t) / np.e),
+        ("gompertz", -1.0, -0.3, lambda t: np.expm1(-0.3 * t) / -0.3 / np.e),
+    ],
+)
+def test_new_subjects_keep_the_fitted_baseline(baseline, coefficients, shape, cumulative):
+    knots = [2] if shape is None else None
+    fitted = jm.kernels.RelativeRisk(STOP, DIED, baseline=baseline, knots=knots)
+    start, stop = np.array([0, 1, 0.0]), np.array([1, 3, 0.0])
+    new = jm.kernels.RelativeRisk(stop, [0, 0, 0], start, baseline=fitted)
+    found = new.log_likelihood(np.array(coefficients), shape=shape).eval(mode="FAST_COMPILE")
+    np.testing.assert_allclose(found, cumulative(start) - cumulative(stop), rtol=1e-6)
+    with pytest.raises(jm.DataError, match="ends at time"):
+        jm.kernels.RelativeRisk([2 * STOP.max()], [0], baseline=fitted)
+    with pytest.raises(jm.DataError, match="give the fitted one"):
+        jm.kernels.RelativeRisk([1], [0], baseline=baseline)
+
+
 def test_whitening_kernels():
     matrix, vectors = RNG.normal(size=(3, 3)), RNG.uniform(1, 2, (3, 3))
     assert_same(

@@ -17,7 +17,7 @@ from pymc_jm.data.nodes import gauss_radau
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.hazard.knots import adaptive_knots
 from pymc_jm.model.priors import Coords, Named, Parameter, Priors, hyperparameter
-from pymc_jm.ops.whitened import WhitenedNormal, unimodular
+from pymc_jm.ops.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 
 type Array = np.ndarray
 type Knots = int | Sequence[float] | None
@@ -316,4 +316,28 @@ class Weibull(Exponential):
         return np.exp(nodes), weights * np.exp(nodes)
 
 
-BASELINES = {kind.__name__.lower(): kind for kind in (Spline, Piecewise, Weibull, Exponential)}
+class Gompertz(Exponential):
+    """h0(t) = rate exp(shape t), which falls if the shape is negative."""
+
+    def declare(self, spells: Spells, centre: Named) -> None:
+        super().declare(spells, centre)
+        self.shapes = [self.parameter("shape")]
+        self.centre = {"time": centre.get("time", spells.event_times.mean())}
+
+    def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
+        # The prior is that of a spline's trend. The sampler's unit too follows the unit of time.
+        (shape,), span = self.shapes, self.last - self.first
+        sd = 2 * WEAK_SD / span
+        information = len(event_strata) / self.count * span**2 / 12
+        scales = (hyperparameter(f"{shape.name}_scale", x) for x in (sd, information))
+        priors.add(shape, f"Normal(0, {sd:.3g})", PartlyCentredNormal, *scales)
+        super().add_parameters(priors, spells, event_strata)
+
+    def time_terms(self, clock: Any, after_zero: Any) -> list[Any]:
+        return [clock - self.centre["time"]]
+
+    def time_coefficients(self, values: Mapping) -> list[Any]:
+        return [values[shape.name] for shape in self.shapes]
+
+
+BASELINES = {kind.__name__.lower(): kind for kind in (Spline, Piecewise, Weibull, Exponential, Gompertz)}

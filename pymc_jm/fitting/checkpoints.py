@@ -68,7 +68,8 @@ class Checkpoint:
             if path not in self._read:
                 self._read[path] = _load(path, overlaps=start < end)
             if (found := self._read[path]) is not None:
-                yield (end := start + length(found)), found
+                end = start + length(found)
+                yield end, found
 
     def stretches(self, chain: int) -> list[xr.DataTree]:
         return [found for _, found in self._usable(chain)]

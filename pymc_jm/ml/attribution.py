@@ -14,19 +14,19 @@ from pymc_jm.errors import ModelError
 def attribute(target: Target, subject_index: Mapping[str, ArrayLike]) -> None:
     """Use the user's index of a factor's rows, or their position if there is one per subject."""
     factors, subjects = target.subject_factors, target.shape[1]
-    if not any((owner == NOBODY).any() for owner in target.owners):
+    if not any((subject == NOBODY).any() for subject in target.owners):
         return
     shapes = point_function(target.model, [factor.terms.shape for factor in factors])(target.origin)
-    for factor, owner, shape in zip(factors, target.owners, shapes, strict=True):
-        if (owner != NOBODY).all():
+    for factor, subject, shape in zip(factors, target.owners, shapes, strict=True):
+        if (subject != NOBODY).all():
             continue
         name = factor.source.name
         rows = np.asarray(subject_index.get(name, np.arange(subjects)))
         is_index = rows.dtype.kind in "iu" and ((rows >= 0) & (rows < subjects)).all()
         if is_index and len(shape) and rows.shape == (shape[0],):
-            index = np.repeat(rows, len(owner) // shape[0])
-            if ((owner == index) | (owner == NOBODY)).all():
-                owner[:] = index
+            index = np.repeat(rows, len(subject) // shape[0])
+            if ((subject == index) | (subject == NOBODY)).all():
+                subject[:] = index
                 continue
         raise ModelError(
             f"Some terms of {name!r} depend on no random effect, so their subject is unknown. Pass "

@@ -11,21 +11,21 @@ STEERING_NODES = 50
 MAX_UPDATES = 30
 
 
-def steering(problem: Problem, ladder: list[Rule]) -> Rule:
+def steering(problem: Problem, rules: list[Rule]) -> Rule:
     """A cheap rule to steer by. Two nodes an axis serve only for near-normal posteriors."""
-    if ladder[0].kind == "prior":
-        return ladder[0]
+    if rules[0].kind == "prior":
+        return rules[0]
     if problem.integral.is_normal.all() and not problem.integral.mixture:
-        return axes(ladder[0].nodes.shape[1])
-    return [ladder[0], *(rule for rule in ladder if len(rule.nodes) <= STEERING_NODES)][-1]
+        return axes(rules[0].nodes.shape[1])
+    return [rules[0], *(rule for rule in rules if len(rule.nodes) <= STEERING_NODES)][-1]
 
 
-def approach(problem: Problem, ladder: list[Rule], iterations: int) -> tuple[np.ndarray, np.ndarray]:
+def approach(problem: Problem, rules: list[Rule], iterations: int) -> tuple[np.ndarray, np.ndarray]:
     """Newton steps on a cheap rule, to near the optimum; and the inverse curvature's root."""
     y = problem.free.start
     for _ in range(iterations):
-        problem.adapt(y, ladder[0])
-        objective = problem.objective(steering(problem, ladder))
+        problem.adapt(y, rules[0])
+        objective = problem.objective(steering(problem, rules))
         state, root, distance = newton_step(objective, objective.evaluate(y))
         y = state.x
         problem.history.append(state.log_density)
@@ -35,14 +35,14 @@ def approach(problem: Problem, ladder: list[Rule], iterations: int) -> tuple[np.
 
 
 def settle_smoothing(
-    problem: Problem, y: np.ndarray, ladder: list[Rule]
+    problem: Problem, y: np.ndarray, rules: list[Rule]
 ) -> tuple[np.ndarray, np.ndarray]:
     """From near an optimum, alternate updates of the smoothing with Newton steps until both rest."""
     smoothing = problem.smoothing
     assert smoothing
     for _ in range(MAX_UPDATES):
-        problem.adapt(y, ladder[0])
-        objective = problem.objective(steering(problem, ladder))
+        problem.adapt(y, rules[0])
+        objective = problem.objective(steering(problem, rules))
         state = objective.evaluate(y)
         step, root, change = smoothing.update(state, inverse_curvature_root(objective, state))
         y = shortened(objective, objective.evaluate(y), step, fall=0.0).x

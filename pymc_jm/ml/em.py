@@ -106,16 +106,18 @@ class EM:
             if step @ step < 1e-7:
                 break
             reached, second = self._iterate(first, rule)
-            before, (y, level, first) = y, (first, reached, second)
+            before = y
+            y, level, first = first, reached, second
             if self.accelerate:
                 bend = second - 2 * y + before
                 length = np.sqrt(step @ step / np.sum(np.linalg.solve(self._root, bend) ** 2))
                 length = np.clip(length, 1.0, longest)
-                leap = before + 2 * length * (y - before) + length**2 * bend
-                reached, onward = self._iterate(leap, rule)
+                extrapolated = before + 2 * length * (y - before) + length**2 * bend
+                reached, onward = self._iterate(extrapolated, rule)
                 if reached >= level:
-                    y, level, first = leap, reached, onward
-                    longest *= 4 if length == longest else 1
+                    y, level, first = extrapolated, reached, onward
+                    if length == longest:
+                        longest *= 4
                 else:
                     longest = max(4.0, longest / 4)
         return first
@@ -129,13 +131,14 @@ class EM:
         under a tenth of a standard error, and returns the last difference too.
         """
         effects, subjects = self.complete.shape
-        size, noises = 8 * effects, [np.inf, np.inf]
+        size = 8 * effects
+        noises = [np.inf, np.inf]
         y = self.run(y, monte_carlo(effects, subjects, size, rng), iterations)
         objective = self.problem.objective(rule)
         errors = np.linalg.norm(inverse_curvature_root(objective, objective.evaluate(y)), axis=1)
-        while max(noises[-2:]) > 0.1 and (size := 2 * size) <= min(
-            MAX_NODES, MAX_VALUES / effects / subjects
-        ):
+        largest = min(MAX_NODES, MAX_VALUES / effects / subjects)
+        while max(noises[-2:]) > 0.1 and 2 * size <= largest:
+            size *= 2
             before, y = y, self.run(y, monte_carlo(effects, subjects, size, rng), iterations)
             noises.append(float(np.abs((y - before) / errors).max()))
         return y, noises[-1]

@@ -7,7 +7,7 @@ from scipy.linalg import eigh
 
 from pymc_jm.ml.parameters import Objective
 
-SPOKE = 1e-2  # the length of a difference, in conditional standard errors
+DIFFERENCE = 1e-2  # the length of a difference, in conditional standard errors
 SINGULAR = 1e-6  # the least eigenvalue of the information, with its diagonal scaled to 1
 MAX_SKEW = 6.0
 
@@ -48,7 +48,7 @@ def observed_information(
     `penalty` is the part of the curvature that comes from smoothing.
     """
     state = objective.evaluate(y)
-    steps = SPOKE / np.linalg.norm(np.linalg.inv(root), axis=0)
+    steps = DIFFERENCE / np.linalg.norm(np.linalg.inv(root), axis=0)
     matrix, middle = curvature(objective, y, steps)
     diagonal = np.diagonal(matrix)
     # The third derivative, in standard errors. It is huge on the way to a boundary at infinity.

@@ -1,6 +1,5 @@
 """The integrated likelihood of any PyMC joint model: maximum likelihood, EM's steps, and LOO."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +17,7 @@ from pymc_jm.density.factors import factors_of
 from pymc_jm.density.graphs import depends_on
 from pymc_jm.density.target import Target
 from pymc_jm.density.target_graph import Selection
-from pymc_jm.errors import ConvergenceWarning, ModelError
+from pymc_jm.errors import ConvergenceWarning, ModelError, warn
 from pymc_jm.ml import em, maximisation
 from pymc_jm.ml.attribution import attribute
 from pymc_jm.ml.classification import likelihood_factors, named, parameters_of
@@ -78,10 +77,8 @@ class MarginalLikelihood:
         self._rvs = free_variables(model, [rv for rv in read if rv not in self._effects])
         self._subject_index = dict(subject_index or {})
 
-        self._factors, penalty = (
-            factors_of(model, self._sources + self._effects),
-            factors_of(model, penalties),
-        )
+        self._factors = factors_of(model, self._sources + self._effects)
+        penalty = factors_of(model, penalties)
         self._held = [
             model.rvs_to_values[rv]
             for rv in model.free_RVs
@@ -111,7 +108,7 @@ class MarginalLikelihood:
             yield
 
     def _problem(self, start: Mapping[str, Any], fixed: Mapping[str, Any]) -> Problem:
-        given = {k: v for k, v in start.items() if k not in fixed} | dict(fixed)
+        given = {k: v for k, v in start.items() if k not in fixed} | dict(fixed)  # fixed ones last
         x = self._parameters.locate(given)
         self._precisions.values = self._parameters.overridden(given)[0]
         if self._penalty:
@@ -152,6 +149,10 @@ class MarginalLikelihood:
             Natural values, by a variable's name or by an element's label, such as "alpha[1]".
         accelerate
             Whether EM extrapolates.
+
+        Returns
+        -------
+        MLFit
         """
         if method not in METHODS or max_iterations < 1:
             raise ModelError(f"`method` must be one of {METHODS}, and `max_iterations` positive.")
@@ -167,26 +168,39 @@ class MarginalLikelihood:
                 iterations=max_iterations,
             )
         if result.problems:
-            warnings.warn(" ".join(result.problems), ConvergenceWarning, stacklevel=3)
+            warn(" ".join(result.problems), ConvergenceWarning)
         return result
 
     def e_step(self, values: Mapping[str, ArrayLike], quadrature: Quadrature = AUTOMATIC) -> em.EStep:
-        """Each subject's posterior at these natural values; others are the model's initial values."""
+        """Each subject's posterior at these natural values; others are the model's initial values.
+
+        Returns
+        -------
+        EStep
+            Its `nodes`, `weights` and `log_likelihood`.
+        """
         with self._computing():
             x = self._parameters.locate(values)
-            ladder, rung = quadrature.ladder(*self._integral.target.shape), 0
+            rules = quadrature.rules(*self._integral.target.shape)
+            level = 0
             self._integral.confirm_independence(x)
             if not quadrature.nodes:
-                self._integral.adapt(x, ladder[0])
+                self._integral.adapt(x, rules[0])
                 tolerance = quadrature.tolerance or maximisation.TOLERANCE
-                rung = self._integral.refine(x, ladder, tolerance)[0]
-            expectation = em.e_step(self._integral, x, ladder[rung])
+                level = self._integral.refine(x, rules, tolerance)[0]
+            expectation = em.e_step(self._integral, x, rules[level])
         return replace(expectation, values=self._parameters.overridden(values)[0])
 
     def m_step(
         self, expectation: em.EStep, fixed: Mapping[str, ArrayLike] | None = None
     ) -> dict[str, Any]:
-        """The values that maximise the expected complete-data log-likelihood of an E-step."""
+        """The values that maximise the expected complete-data log-likelihood of an E-step.
+
+        Returns
+        -------
+        dict
+            Natural values by name, as `e_step` takes them.
+        """
         with self._computing():
             problem = self._problem(expectation.values, fixed or {})
             y = self._em(problem, accelerate=False).m_step(problem.free.start, expectation)
@@ -208,6 +222,11 @@ class MarginalLikelihood:
         given
             Likelihood factors to condition on. Given the markers, what is left is the event part.
             It ends in an extra entry of 0, so that `az.compare` refuses it beside a joint part.
+
+        Returns
+        -------
+        xarray.DataTree
+            `idata` itself.
         """
         # ArviZ reads files lazily, and saving over one would destroy all that is still unread.
         idata.load().close()
@@ -239,17 +258,65 @@ def _with_blank(values: np.ndarray, labels: list[Any]) -> tuple[np.ndarray, list
     return values, [*map(str, labels), "(blank)"]
 
 
-def _split(options: dict[str, Any]) -> dict[str, Any]:
-    """Take the arguments of `MarginalLikelihood` out of the options."""
-    names = "likelihood", "priors", "penalties", "smoothing", "subject_index", "model"
-    return {name: options.pop(name) for name in names if name in options}
+def fit_ml(
+    random_effects: Variables,
+    *,
+    likelihood: Variables = (),
+    priors: Variables = (),
+    penalties: Variables = (),
+    smoothing: Variables = (),
+    subject_index: Mapping[str, ArrayLike] | None = None,
+    model: pm.Model | None = None,
+    **fit_kwargs: Any,
+) -> MLFit:
+    """Maximum likelihood for any model: short for `MarginalLikelihood(...).fit(**fit_kwargs)`.
+
+    Returns
+    -------
+    MLFit
+    """
+    marginal = MarginalLikelihood(
+        random_effects,
+        likelihood=likelihood,
+        priors=priors,
+        penalties=penalties,
+        smoothing=smoothing,
+        subject_index=subject_index,
+        model=model,
+    )
+    return marginal.fit(**fit_kwargs)
 
 
-def fit_ml(random_effects: Variables, **options: Any) -> MLFit:
-    """Maximum likelihood. Takes the arguments of `MarginalLikelihood` and of its `fit`."""
-    return MarginalLikelihood(random_effects, **_split(options)).fit(**options)
+def compute_log_likelihood(
+    idata: xr.DataTree,
+    random_effects: Variables,
+    *,
+    likelihood: Variables = (),
+    priors: Variables = (),
+    penalties: Variables = (),
+    smoothing: Variables = (),
+    subject_index: Mapping[str, ArrayLike] | None = None,
+    model: pm.Model | None = None,
+    given: Variables = (),
+    quadrature: Quadrature = AUTOMATIC,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Each subject's log-likelihood for any model, with the arguments of `MarginalLikelihood`.
 
-
-def compute_log_likelihood(idata: xr.DataTree, random_effects: Variables, **options: Any) -> xr.DataTree:
-    """Per-subject log-likelihood. Takes the arguments of `MarginalLikelihood` and of its method."""
-    return MarginalLikelihood(random_effects, **_split(options)).compute_log_likelihood(idata, **options)
+    Returns
+    -------
+    xarray.DataTree
+        `idata` itself, with its `log_likelihood` group set.
+    """
+    marginal = MarginalLikelihood(
+        random_effects,
+        likelihood=likelihood,
+        priors=priors,
+        penalties=penalties,
+        smoothing=smoothing,
+        subject_index=subject_index,
+        model=model,
+    )
+    return marginal.compute_log_likelihood(
+        idata, given=given, quadrature=quadrature, progressbar=progressbar
+    )

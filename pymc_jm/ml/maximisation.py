@@ -1,7 +1,5 @@
 """From a problem to a checked fit, by any of the three methods."""
 
-from collections.abc import Callable
-
 import numpy as np
 import xarray as xr
 
@@ -29,45 +27,44 @@ def fit(
     iterations: int,
 ) -> MLFit:
     """Direct maximisation, or EM if `em` is given, or Monte Carlo EM if `rng` is too."""
-    integral, free = problem.integral, problem.free
-    ladder, tolerance = quadrature.ladder(*integral.target.shape), quadrature.tolerance or TOLERANCE
-    problems, y, noise = [], free.start, 0.0
+    integral, free, smoothing = problem.integral, problem.free, problem.smoothing
+    rules = quadrature.rules(*integral.target.shape)
+    tolerance = quadrature.tolerance or TOLERANCE
 
-    def checked(y: np.ndarray, rung: int) -> tuple[int, float]:
-        """The rung that is accurate at y, never coarser than before, and the error seen."""
-        problem.adapt(y, ladder[0])
-        lowest = min(rung, len(ladder) - 2)
-        accurate, error = integral.refine(free.x(y), ladder[lowest:], tolerance)
-        return 0 if quadrature.nodes else max(rung, lowest + accurate), error
+    def accurate_level(y: np.ndarray, level: int) -> tuple[int, float]:
+        """The place of the rule that is accurate at y, never coarser than before, and its error."""
+        problem.adapt(y, rules[0])
+        lowest = min(level, len(rules) - 2)
+        accurate, error = integral.refine(free.x(y), rules[lowest:], tolerance)
+        return 0 if quadrature.nodes else max(level, lowest + accurate), error
 
-    smoothing = problem.smoothing
+    y, noise = free.start, 0.0
     if em is None:
-        y, root = direct.approach(problem, ladder, iterations)
+        y, root = direct.approach(problem, rules, iterations)
     if smoothing and not smoothing.is_settled:
         if em:
-            y = em.run(y, ladder[0], iterations)
+            y = em.run(y, rules[0], iterations)
             em.restart()
-        y, root = direct.settle_smoothing(problem, y, ladder)
+        y, root = direct.settle_smoothing(problem, y, rules)
         problem.history.clear()  # it was of another penalty
+    if em and rng:
+        y, noise = em.run_monte_carlo(y, rules[0], iterations, rng)
+    elif em:
+        y = em.run(y, rules[0], iterations)
 
-    improve: Callable[[np.ndarray, Rule], np.ndarray]
-    if em is None:
-        improve = lambda y, rule: direct.maximise(problem, y, root, rule)  # noqa: E731
-    elif rng is None:
-        improve = lambda y, rule: em.run(y, rule, iterations)  # noqa: E731
-        y = improve(y, ladder[0])
-    else:
-        y, noise = em.run_monte_carlo(y, ladder[0], iterations, rng)
-        improve = lambda y, rule: y  # noqa: E731
-    rung, error = checked(y, 0)
-    maximised = -1 if em is None else 0  # the rung whose maximum y is
-    while maximised < rung:
-        y, maximised = improve(y, ladder[rung]), rung
-        rung, error = checked(y, rung)
-    rule = ladder[rung]
+    level, error = accurate_level(y, 0)
+    maximised = -1 if em is None else 0  # the level at whose maximum y is
+    while maximised < level:
+        if em is None:
+            y = direct.maximise(problem, y, root, rules[level])
+        elif rng is None:
+            y = em.run(y, rules[level], iterations)
+        maximised = level
+        level, error = accurate_level(y, level)
+    rule = rules[level]
 
     # Standard errors need less accuracy than estimates, and many more evaluations.
-    cheap = [r for r in ladder[: rung + 1] if len(r.nodes) <= MAX_INFORMATION_NODES] or ladder[:1]
+    cheap = [r for r in rules[: level + 1] if len(r.nodes) <= MAX_INFORMATION_NODES] or rules[:1]
     objective = problem.objective(cheap[-1])
     if em is not None:
         root = inverse_curvature_root(objective, objective.evaluate(y))
@@ -77,6 +74,7 @@ def fit(
     distance = np.sqrt(np.abs(gradient @ information.covariance @ gradient))
     estimates, at_boundary, unidentified = tabulate(parameters, free, y, information)
 
+    problems = []
     if not distance < MAX_DISTANCE + 2 * noise or noise > 0.1:
         problems.append(
             f"The search stopped about {max(distance, noise):.2g} standard errors from the maximum. "
@@ -137,11 +135,13 @@ def _empirical_bayes(problem: Problem, x: np.ndarray, rule: Rule, weights: np.nd
     for u, weight in zip(integral.points(rule), weights[..., None], strict=True):
         gap = effects_at(integral, x, u)[1] - centre
         shift, square = shift + weight * gap, square + weight * gap**2
-    model, first, dataset = target.model, 0, xr.Dataset()
+    model, dataset = target.model, xr.Dataset()
+    first = 0
     for rv, value in zip(target.effects.rvs, target.effects.values, strict=True):
         shape = target.origin[value.name].shape
         dims = model.named_vars_to_dims.get(rv.name) or ("subject", f"{rv.name}_effect")[: len(shape)]
-        columns = slice(first, first := first + int(np.prod(shape[1:])))
+        columns = slice(first, first + int(np.prod(shape[1:])))
+        first = columns.stop
         for name, moment in (rv.name, centre + shift), (f"{rv.name}_sd", np.sqrt(square - shift**2)):
             dataset[name] = dims, moment[:, columns].reshape(shape)
     return dataset.assign_coords({d: list(c) for d in dataset.dims if (c := model.coords.get(d))})

@@ -71,13 +71,12 @@ class Parameters:
                     f"{key!r} is not a parameter of the likelihood; those are {list(where)}."
                 )
             name, index = (key, slice(None)) if key in values else where[key]
+            shape = values[name].shape if key in values else ()
             try:
-                shape = values[name].shape if key in values else ()
-                values[name].flat[index] = (
-                    np.broadcast_to(np.asarray(value, float), shape).ravel().squeeze()
-                )
+                numbers = np.broadcast_to(np.asarray(value, float), shape)
             except (ValueError, TypeError):
                 raise ModelError(f"{key!r} takes numbers of shape {shape}, not {value!r}.") from None
+            values[name].flat[index] = numbers.ravel().squeeze()
             changed += self.labels[name] if key in values else [key]
         return values, changed
 

@@ -1,6 +1,5 @@
 """Each subject's marginal log-likelihood at each posterior draw."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import xarray as xr
 from rich.progress import track
 
 from pymc_jm.density.carry import with_noise_shares
-from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError
+from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError, warn
 from pymc_jm.ml.integration.integral import Integral, discrepancy
 from pymc_jm.ml.integration.quadrature import Quadrature, Rule
 from pymc_jm.ml.parameters import Parameters
@@ -35,29 +34,30 @@ def _plan(
     tolerance: float,
 ) -> Plan:
     """Adapt the nodes in the middle of a chain, and check them as carried to its furthest draws."""
-    ladder, stride = quadrature.ladder(*integral.target.shape), max(1, length // 200)
+    rules = quadrature.rules(*integral.target.shape)
+    stride = max(1, length // 200)
     xs = np.array([locate(draw) for draw in range(0, length, stride)])
     middle = np.median(xs, axis=0)
-    integral.adapt(middle, ladder[0])
+    integral.adapt(middle, rules[0])
     target = integral.target
     target.approximation = with_noise_shares(target, target.approximation, xs)
     reach = np.nan_to_num(np.abs(xs - middle) / xs.std(axis=0)).max(axis=1)
     furthest = np.argsort(reach)[-CHECKED_DRAWS:] * stride
 
     def plan(checks: list[tuple[int, float]], adapts: bool) -> Plan:
-        rungs, errors = zip(*checks, strict=True)
-        return Plan(ladder[0 if quadrature.nodes else max(rungs)], max(errors), adapts)
+        levels, errors = zip(*checks, strict=True)
+        return Plan(rules[0 if quadrature.nodes else max(levels)], max(errors), adapts)
 
-    carried = plan([integral.refine(locate(draw), ladder, tolerance) for draw in furthest], False)
+    carried = plan([integral.refine(locate(draw), rules, tolerance) for draw in furthest], False)
     if carried.rule.kind == "prior":
         return carried
     # A finer rule cannot show a mode that lies far from its nodes. A fresh search can.
     checks, gap = [], 0.0
     for x in map(locate, furthest):
         if integral.mixture or integral.cover(x):
-            with integral.adapted(x, ladder[0]):
-                checks.append(integral.refine(x, ladder, tolerance))
-                fresh = integral(x, ladder[checks[-1][0]]).by_subject
+            with integral.adapted(x, rules[0]):
+                checks.append(integral.refine(x, rules, tolerance))
+                fresh = integral(x, rules[checks[-1][0]]).by_subject
             gap = max(gap, discrepancy(fresh, integral(x, carried.rule).by_subject))
     if checks and max(gap, carried.error) > tolerance + (adapting := plan(checks, True)).error:
         return adapting
@@ -77,7 +77,8 @@ def pointwise(
         raise ResultError(f"The posterior lacks {missing}, which the likelihood depends on.")
     draws = {name: posterior[name].transpose("chain", "draw", ...).to_numpy() for name in names}
     chains, length = posterior.sizes["chain"], posterior.sizes["draw"]
-    result, worst = np.empty((chains, length, integral.target.shape[1])), 0.0
+    result = np.empty((chains, length, integral.target.shape[1]))
+    worst = 0.0
     tolerance = quadrature.tolerance or TOLERANCE
 
     def locate(chain: int, draw: int) -> np.ndarray:
@@ -96,10 +97,9 @@ def pointwise(
     if not np.isfinite(result).all():
         raise ModelError("The log-likelihood is not finite at some draws. Are they from this model?")
     if not worst < tolerance:
-        warnings.warn(
+        warn(
             f"The integral over the random effects is accurate only to about {worst:.2g} a subject. "
             "Pass `quadrature=jm.Quadrature(nodes=...)` with more nodes.",
             ConvergenceWarning,
-            stacklevel=4,
         )
     return result

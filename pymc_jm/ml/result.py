@@ -83,6 +83,11 @@ class MLFit:
         """Test this fit against a nested one of the same data, by the chi-squared distribution.
 
         Smoothed coefficients are integrated out, so the two fits may differ in their smoothing.
+
+        Returns
+        -------
+        LikelihoodRatio
+            The `statistic`, its `df` and the `p_value`.
         """
         if problems := self.problems + null.problems:
             raise ResultError(f"The test needs two clean fits. {' '.join(problems)}")
@@ -121,7 +126,9 @@ def tabulate(
     slopes = changes * moves / (2 * information.steps)
     pulls = slopes @ information.covariance
     se = np.sqrt((pulls * slopes).sum(axis=1))
-    at_boundary, unidentified = (moves[:, bad].any(axis=1) for bad in information[2:])
+    at_boundary, unidentified = (
+        moves[:, bad].any(axis=1) for bad in (information.at_boundary, information.unidentified)
+    )
     se[at_boundary | unidentified | free.is_fixed | (se == 0)] = np.nan
     # Wald limits are taken in the unconstrained coordinates, so they stay inside each range.
     limits = np.full((len(se), 2), np.nan)

@@ -154,9 +154,8 @@ class Smoothing:
         rough, flat = self._rough, self.precisions.flat
         levels = self._per_unit(lambda: np.array(self._penalty.evaluate(y).log_density))
         prior, posterior = (np.linalg.slogdet(rough.T @ m @ rough)[1] for m in (self.matrix, matrix))
-        return float(flat @ levels + (prior - posterior) / 2), int(
-            rough.shape[1] - self.is_estimated.sum()
-        )
+        removed = int(rough.shape[1] - self.is_estimated.sum())
+        return float(flat @ levels + (prior - posterior) / 2), removed
 
 
 def _semidefinite(factor: Array, penalty: Array) -> Array:

@@ -131,16 +131,14 @@ class Predictor:
     ) -> dict[str, np.ndarray]:
         """Each quantity as (chain, draw, row, ...), with a row per subject unless `rows` is given."""
         results: dict[str, np.ndarray] = {}
-        shape = self.posterior.sizes["chain"], self.posterior.sizes["draw"]
+        shape = self.posterior.sizes["chain"], self.posterior.sizes["draw"], rows or len(histories.ids)
         first = 0
         with np.errstate(all="ignore"):
             for batch in self.batches(histories, prepare, with_markers):
-                for index, quantities in zip(np.ndindex(shape), batch, strict=True):
+                for index, quantities in zip(np.ndindex(shape[:2]), batch, strict=True):
                     for name, value in quantities.items():
                         if name not in results:
-                            results[name] = _allocate(
-                                (*shape, rows or len(histories.ids), *value.shape[1:])
-                            )
+                            results[name] = _allocate(shape + value.shape[1:])
                         results[name][index][first : first + len(value)] = value
                 first += len(value)
         return results

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pymc_jm.data.tables import as_frame, subject_ids
-from pymc_jm.errors import ConvergenceWarning, DataError, InterruptWarning, ModelError
+from pymc_jm.errors import ConvergenceWarning, DataError, InterruptWarning, ModelError, warn
 from pymc_jm.formulas.options import Event
 from pymc_jm.model.built import BuiltModel
 from pymc_jm.validation.accuracy import Outcomes
@@ -104,5 +104,5 @@ def cross_validate(
     results = list((executor.map if executor else map)(operator.call, jobs))
     for k, (_, problems) in enumerate(results):
         for problem in problems:
-            warnings.warn(f"Fold {k + 1}: {problem}", ConvergenceWarning, stacklevel=3)
+            warn(f"Fold {k + 1}: {problem}", ConvergenceWarning)
     return Assessment.pooled([assessment for assessment, _ in results])

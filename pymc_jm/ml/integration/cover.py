@@ -69,7 +69,8 @@ def search_modes(target: Target, x: Array, rays: int, rng: np.random.Generator) 
     A log-concave density has one mode, so others are sought only from where it bends upwards. The
     subjects share out the `rays` on which that is first looked for.
     """
-    data, (q, n) = as_function_of_u(target, x), target.shape
+    data = as_function_of_u(target, x)
+    q, n = target.shape
     centre = data.state(np.zeros((n, q)))
     frame = _frame(target, centre)
     screen = _starts(data, frame, centre, rng.standard_normal((math.ceil(rays / n), n, q)), rng)
@@ -148,7 +149,8 @@ def _typical_modes(frame: Frame, modes: Mixture) -> Iterator[Array]:
     features = np.c_[z / np.median(sd, axis=0), 4 * np.log(sd)]
     distance = np.full(len(z), np.inf)
     for _ in range(MAX_MODES):
-        if not distance[k := distance.argmax()] > 3:
+        k = distance.argmax()
+        if not distance[k] > 3:
             return
         yield z[k]
         distance = np.minimum(distance, np.linalg.norm(features - features[k], axis=1))

@@ -41,7 +41,8 @@ class Integral:
 
     def adapt(self, x: np.ndarray, rule: Rule) -> None:
         """Centre and scale the nodes on each subject's posterior at x, if the rule is adaptive."""
-        target, self.mixture = self.target, None
+        target = self.target
+        self.mixture = None
         target.weights = np.ones(target.shape[1] + 1)
         if rule.kind == "prior":
             if not self.is_normal.all():
@@ -86,10 +87,9 @@ class Integral:
 
     def points(self, rule: Rule) -> Iterator[np.ndarray]:
         """Each node for all subjects. Mirroring axes at random stops subjects' errors adding up."""
-        shape = self.target.shape
-        signs = (
-            np.random.default_rng(0).choice([-1.0, 1.0], shape) if rule.kind == "qmc" else np.ones(shape)
-        )
+        signs = np.ones(self.target.shape)
+        if rule.kind == "qmc":
+            signs = np.random.default_rng(0).choice(np.array([-1.0, 1.0]), signs.shape)
         if self.mixture:
             return iter(self.mixture.points(evened(rule).nodes * signs))
         return (np.ascontiguousarray(node * signs) for node in rule.nodes)
@@ -127,32 +127,32 @@ class Integral:
         states = weighted_states(self.target, x, self.points(rule), integrated.weights)
         return integrated.total, sum(state.gradient for state in states)  # type: ignore[return-value]
 
-    def refine(self, x: np.ndarray, ladder: list[Rule], tolerance: float) -> tuple[int, float]:
-        """The first rule that the next one confirms, or else the last; and the change between them."""
+    def refine(self, x: np.ndarray, rules: list[Rule], tolerance: float) -> tuple[int, float]:
+        """The level (place) of the first rule that the next confirms, or the last; and their gap."""
         self.confirm_independence(x)
-        rungs = self._usable(ladder)
+        levels = self._usable(rules)
         if self._is_heavy:  # rules converge slowly, so the finer one has an error to allow for
             tolerance /= 2
-        finer = self(x, ladder[rungs[0]]).by_subject
-        for rung in rungs[:-1]:
-            coarser, finer = finer, self(x, ladder[rung + 1]).by_subject
+        finer = self(x, rules[levels[0]]).by_subject
+        for level in levels[:-1]:
+            coarser, finer = finer, self(x, rules[level + 1]).by_subject
             if (error := discrepancy(finer, coarser)) < tolerance:
-                return rung, error
-        return rungs[-1], error
+                return level, error
+        return levels[-1], error
 
     @property
     def _is_heavy(self) -> bool:
         """Whether there are long tails that no normal prior cuts off."""
         return bool(self.mixture and self.mixture.stretches.max() > 0.1 and not self.is_normal.all())
 
-    def _usable(self, ladder: list[Rule]) -> range:
-        """Two rungs at least. A mixture's nodes are held for every subject, so they must fit."""
+    def _usable(self, rules: list[Rule]) -> range:
+        """Two levels at least. A mixture's nodes are held for every subject, so they must fit."""
         if not self.mixture:
-            return range(len(ladder))
+            return range(len(rules))
         limit = MAX_VALUES / int(np.prod(self.target.shape))
-        stop = max(2, sum(self.size(rule) <= limit for rule in ladder))
+        stop = max(2, sum(self.size(rule) <= limit for rule in rules))
         # On heavy tails, coarse rules can agree by luck while their gradients are far out.
-        coarse = sum(len(rule.nodes) < 15 ** self.target.shape[0] for rule in ladder)
+        coarse = sum(len(rule.nodes) < 15 ** self.target.shape[0] for rule in rules)
         return range(min(coarse if self._is_heavy else 0, stop - 2), stop)
 
 

@@ -1,6 +1,7 @@
 """Rules for integrating over one subject's random effects, as nodes of a standard normal."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,15 +95,16 @@ class Quadrature:
         if self.nodes is not None and not (isinstance(self.nodes, int) and 2 <= self.nodes <= MAX_NODES):
             raise ModelError(f"`nodes` must be a whole number from 2 to {MAX_NODES}.")
 
-    def ladder(self, effects: int, subjects: int) -> list[Rule]:
+    def rules(self, effects: int, subjects: int) -> list[Rule]:
         """Rules from coarse to fine. There are two at least, so that the first can be checked."""
         kind = self.kind or ("adaptive" if effects <= MAX_GRID_EFFECTS else "qmc")
         if kind == "qmc":
-            first = max(self.nodes or 128, 4 * effects)
-            sizes, power = [first * 4**k for k in range(4)], 1
+            sizes = [max(self.nodes or 128, 4 * effects) * 4**k for k in range(4)]
+        elif self.nodes:
+            sizes = [self.nodes, next((s for s in GRID_SIZES if s > self.nodes), self.nodes + 10)]
         else:
-            finer = [size for size in GRID_SIZES if size > (self.nodes or 0)]
-            sizes, power = [self.nodes, *(finer or [self.nodes + 10])] if self.nodes else finer, effects
+            sizes = list(GRID_SIZES)
+        power = 1 if kind == "qmc" else effects
         if sizes[0] ** power > MAX_NODES or (kind != "qmc" and sizes[0] > 200):
             raise ModelError(f"A grid of {sizes[0]}^{effects} nodes is too large. Use kind='qmc'.")
         affordable = [s for s in sizes[2:] if s**power <= min(MAX_NODES, MAX_VALUES / subjects)]
@@ -134,7 +136,7 @@ def axes(effects: int) -> Rule:
 
 
 def sobol(effects: int, size: int) -> Rule:
-    half = 1 << (size - 1).bit_length() - 1
+    half = 2 ** math.ceil(math.log2(size)) // 2  # Sobol points are balanced in powers of two
     return _balanced("qmc", qmc.MultivariateNormalQMC(np.zeros(effects), rng=0).random(half)[None])
 
 

@@ -3,7 +3,7 @@
 Each gives one term per subject, for a `pm.Potential`. Subjects are numbered from 0.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from pymc_jm.data.tables import Table
 from pymc_jm.data.ties import Grouping, find_grouping
 from pymc_jm.errors import DataError
 from pymc_jm.formulas.options import check_choice, check_nodes
-from pymc_jm.model.hazard.baselines import BASELINES, Baseline, Knots
+from pymc_jm.model.hazard.baselines import BASELINES, Knots
 from pymc_jm.model.hazard.panels import Panels, hazard_sums
 from pymc_jm.model.hazard.windows import Windows, WindowTerms
 from pymc_jm.model.priors import data, shared
@@ -81,23 +81,6 @@ class GaussianMarker:
         return Gaussian().apply(mean, _shaped(sigma)[None], *self._sums.values())
 
 
-class _Fitted(NamedTuple):
-    baseline: Baseline
-    grouping: Grouping
-    nodes: int
-
-
-def _fit(events: dict[str, Spells], name: str, knots: Knots, nodes: int | None, ties: str) -> _Fitted:
-    check_choice("baseline", name, BASELINES)
-    kind, happened = BASELINES[name], events["event"].happened
-    if not happened.any():
-        raise DataError("`happened` is never 1. For new subjects, give the fitted one as `baseline`.")
-    grouping = find_grouping(events, events, len(happened)) if ties == "auto" else Grouping()
-    (spells,) = grouping.applied(events, len(happened)).values()
-    baseline = kind("event", spells, knots, {}, {"centre": {"time": kind.neutral_time}})
-    return _Fitted(baseline, grouping, nodes or kind.default_nodes)
-
-
 class RelativeRisk:
     """An event time for each subject, at risk on (start, stop], with any log hazard.
 
@@ -133,23 +116,28 @@ class RelativeRisk:
         self._count, everyone = len(stop), pd.RangeIndex(len(stop))
         rows = Table("subjects", pd.DataFrame(index=everyone), everyone.to_numpy(), everyone)
         events = {"event": Spells(rows, start, stop, happened > 0)}
-        if isinstance(baseline, RelativeRisk):
-            self._fitted: _Fitted = baseline._fitted
-            if knots is not None or stop.max() > self._fitted.baseline.last * (1 + ROUNDING):
-                last = self._fitted.baseline.last
-                raise DataError(f"A fitted baseline keeps its knots, and ends at time {last:g}.")
+        if not isinstance(baseline, RelativeRisk):
+            check_choice("baseline", baseline, BASELINES)
+            if not happened.any():
+                raise DataError("`happened` is never 1. For new subjects, give the fitted `baseline`.")
+            self._grouping = find_grouping(events, events, len(stop)) if ties == "auto" else Grouping()
+            kind, spells = BASELINES[baseline], self._grouping.applied(events, len(stop))["event"]
+            self._baseline = kind("event", spells, knots, {}, {"centre": {"time": kind.neutral_time}})
+            self._nodes = nodes or kind.default_nodes
+        elif knots is None and stop.max() <= baseline._baseline.last * (1 + ROUNDING):
+            self._grouping, self._baseline = baseline._grouping, baseline._baseline
+            self._nodes = nodes or baseline._nodes
+            spells = self._grouping.applied(events, len(stop))["event"]
         else:
-            self._fitted = _fit(events, baseline, knots, nodes, ties)
-        own, grouping, fitted_nodes = self._fitted
-        (spells,) = grouping.applied(events, len(stop)).values()
+            raise DataError(f"A fitted baseline keeps its knots, up to {baseline._baseline.last:g}.")
         windows = Windows([spells], len(stop), 1)
         pieces, group = windows.split(spells)
-        panels = Panels(own, pieces, nodes or fitted_nodes)
-        self.size, self.times, self.subject = own.size, panels.times, panels.subject
+        panels = Panels(self._baseline, pieces, self._nodes)
+        self.size, self.times, self.subject = self._baseline.size, panels.times, panels.subject
         line = [Column(np.ones(self.times.shape), ONE, effect=0), Column(self.times, ONE, effect=1)]
         arrays = panels.arrays(line, 1, panels.stretch_subject[None], group, windows.groups)
         self._arrays = shared("hazard", arrays)
-        self._windows = shared("hazard", windows.arrays) if grouping.events else {}
+        self._windows = shared("hazard", windows.arrays) if self._grouping.events else {}
 
     def log_likelihood(
         self,
@@ -171,10 +159,10 @@ class RelativeRisk:
         TensorVariable
             The log-likelihood of each subject's outcome.
         """
-        baseline = self._fitted.baseline
+        baseline = self._baseline
         if (shape is None) == bool(baseline.shapes):
             raise DataError("Give `shape` for a Weibull or Gompertz baseline, and for no other.")
-        values = {parameter.name: _shaped(shape) for parameter in baseline.shapes}
+        values = {parameter.name: _shaped(pt.atleast_1d(shape), 1) for parameter in baseline.shapes}
         values[baseline.log_baseline.name] = _shaped(pt.atleast_1d(log_baseline), self.size)
         line = pt.stack([_shaped(pt.zeros(self._count) + part, self._count) for part in (level, slope)])
         no_curve = data("no_curve", np.zeros((0, 0)))

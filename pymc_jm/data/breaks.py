@@ -100,8 +100,8 @@ class TimeTerms:
             others = [column for column in columns_of(factor) if column != self._time]
             pattern = frame.groupby(others, observed=True, dropna=False).ngroup().to_numpy()
             examples = frame[others].iloc[np.unique(pattern, return_index=True)[1]]
-            owner, times = self._find(factor, design, examples, reach)
-            own, row = rows_of(owner, pattern)
+            example, times = self._find(factor, design, examples, reach)
+            own, row = rows_of(example, pattern)
             breaks |= Breaks(keys(subject[row], times[own]))
         return breaks
 
@@ -134,23 +134,13 @@ def _parts(factor: Tree, time: str) -> list[Tree]:
                 f"Use a curve, as in `ns({time}, df=3)`, or steps, as in `cut({time}, c(-Inf, 4, Inf))`."
             )
     # These hold two comparisons, and can be constant but for a brief window between them.
-    windows = [
-        call for call in calls if is_call(call, "between", ".between", "clip", ".clip", "np.clip")
-    ]
+    windows = [c for c in calls if is_call(c, "between", ".between", "clip", ".clip", "np.clip")]
     limits = [Call("<", (call.children[0], limit)) for call in windows for limit in call.children[1:]]
-    return [
-        *limits,
-        *(call for call in calls[::-1] if call is factor or not is_call(call, "+", "-", "*")),
-    ]
+    return [*limits, *(c for c in calls[::-1] if c is factor or not is_call(c, "+", "-", "*"))]
 
 
 def _ends_of_smooth(
-    values: Callable[[Array, Array], Array],
-    row: Array,
-    start: Array,
-    stop: Array,
-    span: float,
-    factor: str,
+    values: Callable, row: Array, start: Array, stop: Array, span: float, factor: str
 ) -> Array:
     """As keys. `values` takes rows and (row, ...) times, and adds an axis of columns."""
 
@@ -160,7 +150,8 @@ def _ends_of_smooth(
     def fits(probes: Array, size: Array) -> Array:
         return (np.abs(MISFIT @ probes) <= TOLERANCE * size).all(axis=(2, 3))
 
-    found, start, stop = [NO_KEYS], start + MARGIN * span, stop - MARGIN * span
+    found = [NO_KEYS]
+    start, stop = start + MARGIN * span, stop - MARGIN * span
     whole = probed(row, start, stop[:, None])
     size = np.abs(whole).max(axis=2, keepdims=True)
     for _ in range(MAX_BREAKS):
@@ -169,7 +160,8 @@ def _ends_of_smooth(
             return np.concatenate(found)
         row, start, stop, size = (array[is_rough] for array in (row, start, stop, size))
         # An evaluation has a fixed cost, so few rows try many ends at once.
-        sections, end, width = max(2, 32 // len(row)), start, stop - start
+        sections = max(2, 32 // len(row))
+        end, width = start, stop - start
         while width.max() > 1e-14 * span:
             width = width / sections
             candidates = end[:, None] + width[:, None] * np.arange(1, sections)

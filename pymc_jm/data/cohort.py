@@ -79,11 +79,8 @@ class Cohort:
         return rows.with_frame(rows.frame.assign(**columns))
 
     def history(self, column: str) -> History:
-        if column not in self.histories:
-            self.histories[column] = self._read_history(column)
-        return self.histories[column]
-
-    def _read_history(self, column: str) -> History:
+        if column in self.histories:
+            return self.histories[column]
         rows = self.visits[self.visits.frame[column].notna().to_numpy()]
         self.subjects.refuse(
             np.bincount(rows.subject, minlength=len(self.end)) == 0,
@@ -99,14 +96,13 @@ class Cohort:
             "Keep one of them.",
         )
         kept = is_first | differs
-        return History(rows.subject[kept], time[kept], values[kept])
+        self.histories[column] = History(rows.subject[kept], time[kept], values[kept])
+        return self.histories[column]
 
     def changes(self, columns: Iterable[str]) -> np.ndarray:
         """The keys at which any of the covariates changes."""
-        found = [
-            self.history(c).changes for c in columns if c != self.time and c not in self.subjects.frame
-        ]
-        return np.concatenate([NO_KEYS, *found])
+        varying = [c for c in columns if c != self.time and c not in self.subjects.frame]
+        return np.concatenate([NO_KEYS, *(self.history(column).changes for column in varying)])
 
     def covariates(
         self, columns: Sequence[str], subject: np.ndarray, time: np.ndarray, held_at: np.ndarray

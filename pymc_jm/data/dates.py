@@ -65,7 +65,8 @@ def find_dates(times: Array, jitter: float) -> Array:
     points, counts, _ = distinct(times)
     dates, sizes = _without_chance_ties(points[counts > 1], counts[counts > 1])
     is_sure = sizes >= min(HEAVY_TIE, sizes.max())
-    step, slack = np.diff(dates[is_sure], prepend=0).min(), 2 * jitter + SAME * points[-1]
+    step = np.diff(dates[is_sure], prepend=0).min()
+    slack = 2 * jitter + SAME * points[-1]
 
     def count_at(schedule: Array) -> Array:
         ordered = np.sort(times)

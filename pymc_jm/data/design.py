@@ -28,7 +28,8 @@ class Design:
     def __init__(
         self, terms: str, rows: Table, splines: Mapping[str, dict], reach: pd.DataFrame | None = None
     ) -> None:
-        self.terms, self._columns, tree = terms, column_names(terms), parse(terms)
+        self.terms, self._columns = terms, column_names(terms)
+        tree = parse(terms)
         self.factors = {label(factor): factor for factor in factors_in(tree)}
         frame = rows.frame[self._columns].copy()
         for name, column in frame.select_dtypes("category").items():
@@ -61,10 +62,8 @@ class Design:
         state: State = {}
         if reach is not None and any(is_call(node, "bs") for node in walk(parse(self.terms))):
             self._values(pd.concat([frame, reach[self._columns]], ignore_index=True), state)
-        ends = "lower_bound", "upper_bound"
-        return {
-            call: {end: kept[end] for end in ends} for call, kept in state.items() if call[:3] == "bs("
-        }
+        splines = [call for call in state if call.startswith("bs(")]
+        return {s: {end: state[s][end] for end in ("lower_bound", "upper_bound")} for s in splines}
 
     def _refuse_oversized(self, formula: Any, values: Mapping[str, Any]) -> None:
         """Before the matrix is made, as that could take all the memory."""

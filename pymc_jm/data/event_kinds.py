@@ -26,13 +26,9 @@ class EventKind:
         self.may_be_grouped = options.ties == "auto" and not formula.earliest
         self.states = self.checked_states()
         if self.has_history and (options.data is None or formula.start is None):
-            raise FormulaError(
-                f"{name!r} needs its rows at risk: `Surv(start, stop, event)` and `data=`."
-            )
+            raise FormulaError(f"{name!r} needs its rows at risk: Surv(start, stop, event) and `data=`.")
         if formula.earliest and options.data is not None:
-            raise FormulaError(
-                f"{name!r} is interval-censored, so it takes one row a subject, not `data=`."
-            )
+            raise FormulaError(f"{name!r} is interval-censored: give one row a subject, not `data=`.")
         check_choice("`ties`", options.ties, ["auto", "exact"])
 
     def checked_states(self) -> Sequence[str]:
@@ -149,16 +145,13 @@ class Transition(EventKind):
     has_history = True
 
     def checked_states(self) -> Sequence[str]:
+        name = self.name
         if self.options.recurrent is not None:
-            raise FormulaError(
-                f"{self.name!r} cannot be both. A transition repeats if another leads back."
-            )
+            raise FormulaError(f"{name!r} cannot be both. A transition repeats if another leads back.")
         match self.options.transition:
             case (str(source), str(target)) if source != target:
                 return source, target
-        raise FormulaError(
-            f"In a multi-state model, {self.name!r} too needs `transition=('from', 'to')`."
-        )
+        raise FormulaError(f"In a multi-state model, {name!r} too needs `transition=('from', 'to')`.")
 
     def facts(self, spells: Spells) -> list[str]:
         return ["from {!r} to {!r}".format(*self.states)]

@@ -6,10 +6,12 @@ from scipy.special import roots_jacobi, roots_legendre
 
 from pymc_jm.data.cohort import keys, ranges
 
+type Array = np.ndarray
+
 
 def cut(
-    subject: np.ndarray, start: np.ndarray, stop: np.ndarray, breaks: np.ndarray, times: ArrayLike
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    subject: Array, start: Array, stop: Array, breaks: Array, times: ArrayLike
+) -> tuple[Array, Array, Array]:
     """Split intervals at the `breaks` (keys) of their subject, and at `times` for everyone.
 
     Returns each piece's interval, start and stop, in order. Empty intervals have no pieces.
@@ -28,20 +30,18 @@ def cut(
     return ordered.real[same].astype(np.int64), ordered.imag[same], ordered.imag[same + 1]
 
 
-def gauss_legendre(start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def gauss_legendre(start: Array, stop: Array, count: int) -> tuple[Array, Array]:
     """Nodes and weights, each of shape (count, intervals)."""
     nodes, weights = roots_legendre(count)
     return _scaled(nodes, weights, start, stop)
 
 
-def gauss_radau(start: np.ndarray, stop: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def gauss_radau(start: Array, stop: Array, count: int) -> tuple[Array, Array]:
     """Likewise, but the last node is the interval's end."""
     inner, weights = roots_jacobi(count - 1, 1, 0)
     return _scaled(np.r_[inner, 1], np.r_[weights / (1 - inner), 2 / count**2], start, stop)
 
 
-def _scaled(
-    nodes: np.ndarray, weights: np.ndarray, start: np.ndarray, stop: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _scaled(nodes: Array, weights: Array, start: Array, stop: Array) -> tuple[Array, Array]:
     half = (stop - start) / 2
     return start + half * (nodes[:, None] + 1), half * weights[:, None]

@@ -50,10 +50,10 @@ class EventProcess:
 
     def end_of_follow_up(self, events: ByEvent, subjects: Table) -> np.ndarray:
         """Each subject's last time at risk. Any terminal event must come then."""
-        end, count = last_times(events, len(subjects.ids)), np.zeros(len(subjects.ids), dtype=int)
-        subjects.refuse(
-            np.isinf(end), "There is no interval at risk", "Add their intervals, or remove them."
-        )
+        end = last_times(events, len(subjects.ids))
+        remedy = "Add their intervals, or remove them."
+        subjects.refuse(np.isinf(end), "There is no interval at risk", remedy)
+        count = np.zeros(len(end), dtype=int)
         for name in self.terminal:
             spells = events[name]
             np.add.at(count, spells.subject, spells.happened)

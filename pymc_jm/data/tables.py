@@ -25,12 +25,8 @@ def as_labels(frame: pd.DataFrame, columns: Iterable[str]) -> pd.Series:
     """Each row's values as one text, with 2 for 2.0."""
     labels = pd.Series("", index=frame.index)
     for k, column in enumerate(columns):
-        labels += ", " * (k > 0) + frame[column].astype(str).str.removesuffix(".0")
+        labels += (", " if k else "") + frame[column].astype(str).str.removesuffix(".0")
     return labels
-
-
-def _is_text(column: pd.Series) -> bool:
-    return types.is_object_dtype(column) or types.is_string_dtype(column.dtype)
 
 
 def joined_by_marker(tables: Mapping[str, Any], markers: Collection[str], subject: str) -> pd.DataFrame:
@@ -72,7 +68,7 @@ def as_frame(table: Any, name: str, subject: str) -> pd.DataFrame:
     for column, values in frame.items():
         if isinstance(values.dtype, pd.ArrowDtype):
             frame[column] = values = _from_arrow(values)
-        if _is_text(values) or isinstance(values.dtype, pd.CategoricalDtype):
+        if types.is_string_dtype(values.dtype) or isinstance(values.dtype, pd.CategoricalDtype):
             blanks = [v for v in values.dropna().unique() if isinstance(v, str) and not v.strip()]
             frame[column] = values.mask(values.isin(blanks))
     frame = frame[frame.drop(columns=[n for n in named if n != subject]).notna().any(axis=1)]
@@ -139,9 +135,8 @@ class Table:
     optional: frozenset[str] = frozenset()  # columns that may be missing, as a formula tests for that
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        return replace(
-            self, frame=self.frame.iloc[rows].reset_index(drop=True), subject=self.subject[rows]
-        )
+        frame = self.frame.iloc[rows].reset_index(drop=True)
+        return replace(self, frame=frame, subject=self.subject[rows])
 
     def with_frame(self, frame: pd.DataFrame) -> Self:
         return replace(self, frame=frame)
@@ -149,8 +144,9 @@ class Table:
     def locate(self, chosen: Any) -> str:
         """How many rows are chosen, and a few of their subjects."""
         chosen = np.asarray(chosen, dtype=bool)
-        count, who = int(chosen.sum()), _few(self.ids[np.unique(self.subject[chosen])[:6]].tolist())
-        return f"{count} row{'s' * (count > 1)} of `{self.name}` (subjects {who})"
+        rows = "1 row" if chosen.sum() == 1 else f"{chosen.sum()} rows"
+        who = _few(self.ids[np.unique(self.subject[chosen])[:6]].tolist())
+        return f"{rows} of `{self.name}` (subjects {who})"
 
     def refuse(self, bad: Any, problem: str, remedy: str) -> None:
         """Raise an error that locates the bad rows, if there are any."""

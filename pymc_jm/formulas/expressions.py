@@ -29,9 +29,8 @@ def column_names(*expressions: str | None) -> list[str]:
 
 def tested_for_missing(expressions: Iterable[str]) -> frozenset[str]:
     nodes = (node for text in expressions for node in walk(parse(text)))
-    return frozenset(
-        c for node in nodes if is_call(node, "is.na", ".isna", "np.isnan") for c in columns_of(node)
-    )
+    tests = (node for node in nodes if is_call(node, "is.na", ".isna", "np.isnan"))
+    return frozenset(column for test in tests for column in columns_of(test))
 
 
 def compared_labels(tree: Tree) -> Iterator[tuple[str, list[Any]]]:
@@ -90,15 +89,14 @@ def _as_identifier(column: Name) -> str:
 
 
 def _function(name: str) -> Any:
-    if name.rpartition(".")[2] in OF_ALL_ROWS:
+    if name.rpartition(".")[2] in OF_ALL_ROWS.split():
         raise ValueError(
             f"with {name.lstrip('.')}(), a row's value depends on the other rows, so new rows have "
             "none. Use `center(x)`, `scale(x)`, `pmax` or `pmin`, or add a column."
         )
     if name not in FUNCTIONS:
-        known = ", ".join(
-            sorted(f for f in FUNCTIONS if f[0].isalpha() and not re.match(r"(np|contr)\.", f))
-        )
+        names = [f for f in FUNCTIONS if f[0].isalpha() and not re.match(r"(np|contr)\.", f)]
+        known = ", ".join(sorted(names))
         raise ValueError(f"there is no function {name}(). Add a column to the table, or use: {known}.")
     return FUNCTIONS[name]
 

@@ -165,9 +165,8 @@ def _factor(
     codes = pd.Index(map(as_text, levels)).get_indexer(_texts(values))
     if (codes < 0).any():
         raise ValueError(f"`levels` lacks {values[codes < 0].unique().tolist()[:5]}.")
-    return pd.Series(
-        pd.Categorical.from_codes(codes, labels or levels, ordered)
-    ).cat.remove_unused_categories()
+    factor = pd.Categorical.from_codes(codes, labels or levels, ordered)
+    return pd.Series(factor.remove_unused_categories())
 
 
 def _with_contrasts(x: Any, contrasts: Any = None, levels: list | None = None) -> Any:
@@ -285,15 +284,11 @@ FUNCTIONS: dict[str, Callable] = {name: _of_numbers(f) for name, f in OF_NUMBERS
     "bs": _renamed(_b_spline, **SPLINE_OPTIONS),
     ".astype": _as_type,
 }
-FUNCTIONS |= {
-    name: _renamed(TRANSFORMS[name])
-    for name in ["poly", "center", "scale", "standardize", "cr", "cs", "cc"]
-}
+for name in "poly", "center", "scale", "standardize", "cr", "cs", "cc":
+    FUNCTIONS[name] = _renamed(TRANSFORMS[name])
 CONTRASTS = {name: TRANSFORMS[name] for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")}
-CONTRASTS |= {
-    f"contr.{k}": getattr(ContrastsRegistry, k)
-    for k in ["treatment", "sum", "helmert", "diff", "poly", "SAS"]
-}
+for name in "treatment", "sum", "helmert", "diff", "poly", "SAS":
+    CONTRASTS[f"contr.{name}"] = getattr(ContrastsRegistry, name)
 FUNCTIONS |= CONTRASTS
 SYNONYMS = {
     "&": "&&",
@@ -324,17 +319,4 @@ FUNCTIONS |= {other: FUNCTIONS[name] for name, others in SYNONYMS.items() for ot
 
 CONSTANTS: dict[str, Any] = {"pi": np.pi, "np.pi": np.pi, "Inf": np.inf, "np.inf": np.inf, "NA": np.nan}
 CONSTANTS |= CONTRASTS | {"int": "int", "float": "float"}
-OF_ALL_ROWS = {
-    "mean",
-    "median",
-    "sd",
-    "std",
-    "var",
-    "sum",
-    "min",
-    "max",
-    "quantile",
-    "rank",
-    "cumsum",
-    "lag",
-}
+OF_ALL_ROWS = "mean median sd std var sum min max quantile rank cumsum lag"

@@ -149,9 +149,7 @@ def _parsed(text: str, start: str) -> Any:
         if text.count("(") != text.count(")") or any(text.count(mark) % 2 for mark in "`'\""):
             raise FormulaError(f"Unbalanced brackets or quotes in {text!r}.") from None
         if start == "formula" and (text.count("~") != 1 or "~" in (text.strip()[:1], text.strip()[-1:])):
-            raise FormulaError(
-                f"{text!r} needs one `~`, with the outcome before it and terms after."
-            ) from None
+            raise FormulaError(f"{text!r} needs one `~`, between the outcome and the terms.") from None
         raise FormulaError(f"Cannot read {text!r} from {text[error.pos_in_stream :]!r} on.") from None
 
 
@@ -210,9 +208,9 @@ def unparse(tree: Tree, write: Callable[[Name], str] = in_backticks) -> str:
     if function[0] == ".":
         return f"{operand(tree.arguments[0], own)}{function}({', '.join(given[1:])})"
     inside = ", ".join(given)
-    return {"[": f"[{inside}]", "(": f"({inside}{',' * (len(given) == 1)})"}.get(
-        function, f"{function}({inside})"
-    )
+    if function == "(":
+        return f"({inside},)" if len(given) == 1 else f"({inside})"
+    return f"[{inside}]" if function == "[" else f"{function}({inside})"
 
 
 def _quoted(text: str) -> str:

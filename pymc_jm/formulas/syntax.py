@@ -30,11 +30,8 @@ def normalised(formula: object, columns: Iterable[str]) -> str:
     def respelt(token: re.Match) -> str:
         return f"`{token[0]}`" if token[0] in awkward else RESPELT.get(token[0], token[0])
 
-    return re.sub(
-        r"""`[^`]*`|'[^']*'|"[^"]*"|(splines|survival|stats|base)::|[^\W\d][\w.]*(\s*\()?|\^""",
-        respelt,
-        formula,
-    )
+    quoted, package = r"""`[^`]*`|'[^']*'|"[^"]*\"""", "(splines|survival|stats|base)::"
+    return re.sub(rf"{quoted}|{package}|[^\W\d][\w.]*(\s*\()?|\^", respelt, formula)
 
 
 def summands(tree: Tree) -> list[tuple[str, Tree]]:
@@ -137,15 +134,12 @@ def _parse_terms(
 
 
 def _refuse_inside(term: Tree, apart: Collection[str]) -> None:
+    text = unparse(term)
     for node in walk(term):
         if isinstance(node, Call) and node.function in apart:
-            raise FormulaError(
-                f"In {unparse(term)!r}, use the column itself, and add {node.function}() apart."
-            )
+            raise FormulaError(f"In {text!r}, use the column itself, and add {node.function}() apart.")
     if any(map(_bar, factors_in(term))):
-        raise FormulaError(
-            f"In {unparse(term)!r}, add the random effects apart. For `or`, use I(a | b)."
-        )
+        raise FormulaError(f"In {text!r}, add the random effects apart. For `or`, use I(a | b).")
 
 
 @dataclass(frozen=True)
@@ -362,10 +356,8 @@ def parse_event(formula: str, kinds: Mapping[str, Names], markers: Names, events
         return Name(label, is_quoted=True)
 
     terms, found = _parse_terms(right, "strata", "cluster", change=with_placeholders)
-    if strangers := [unparse(x) for x in found["strata"] + found["cluster"] if not isinstance(x, Name)]:
-        raise FormulaError(
-            f"strata() and cluster() take columns. Add {strangers[0]} to the table as one."
-        )
+    if others := [unparse(x) for x in found["strata"] + found["cluster"] if not isinstance(x, Name)]:
+        raise FormulaError(f"strata() and cluster() take columns. Add {others[0]} to the table as one.")
     strata, cluster = (tuple(map(grammar.label, found[name])) for name in ("strata", "cluster"))
     # The intercept makes factors drop a level; the baseline hazard then takes its place.
     terms = replace(terms, fixed=f"{terms.fixed} + 1")

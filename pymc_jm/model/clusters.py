@@ -10,10 +10,9 @@ from pymc_jm.data.design import Design, coefficient_spreads
 from pymc_jm.data.tables import Table, as_labels
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.formulas.syntax import RandomTerm
-from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
+from pymc_jm.model.priors import Named, Parameter, Priors, partly_centred
 from pymc_jm.ops.columns import Column
 from pymc_jm.ops.likelihood_kernels import BY_CLUSTER
-from pymc_jm.ops.whitened import PartlyCentredNormal
 
 MAX_CLUSTERS = 500
 
@@ -22,26 +21,24 @@ class Clusters:
     """The levels of the one column that groups subjects, if there is one."""
 
     def __init__(self, terms: Iterable[RandomTerm], cohort: Cohort) -> None:
-        self.columns, self.labels = sorted({term.group for term in terms}), pd.Index([])
+        self.cohort, self.labels = cohort, pd.Index([])
+        self.columns = sorted({term.group for term in terms})
         if len(self.columns) > 1:
             raise FormulaError(f"Only one grouping above the subject is supported, not {self.columns}.")
         for column in self.columns:
             if column not in cohort.subjects.frame:
                 raise DataError(f"Column {column!r} groups subjects, so it needs one value for each.")
             self.labels = pd.Index(sorted(as_labels(cohort.subjects.frame, self.columns).unique()))
-            if not 2 <= len(self.labels) <= MAX_CLUSTERS:
-                raise DataError(
-                    f"Column {column!r} has {len(self.labels)} groups; 2 to {MAX_CLUSTERS} work."
-                )
+            if not 2 <= (count := len(self.labels)) <= MAX_CLUSTERS:
+                raise DataError(f"Column {column!r} has {count} groups; 2 to {MAX_CLUSTERS} work.")
 
     def membership(self, cohort: Cohort, subject: np.ndarray) -> np.ndarray:
         """A row of subjects, and then one of their clusters if there are any."""
         if not self.columns:
             return subject[None]
         found = self.labels.get_indexer(as_labels(cohort.subjects.frame, self.columns))
-        cohort.subjects.refuse(
-            found < 0, f"Column {self.columns[0]!r} has a group that was not fitted", "Refit with it."
-        )
+        problem = f"Column {self.columns[0]!r} has a group that was not fitted"
+        cohort.subjects.refuse(found < 0, problem, "Refit with it.")
         return np.array([subject, found[subject]])
 
 
@@ -55,10 +52,8 @@ class ClusterEffects:
         self._clusters, self._subject = clusters, rows.subject
         for term, design in zip(terms, self.designs, strict=True):
             if term.correlated and len(design.labels) > 1:
-                raise FormulaError(
-                    f"The effects of a {term.group!r} are independent, so write `({term.terms} || "
-                    f"{term.group})`."
-                )
+                remedy = f"write `({term.terms} || {term.group})`"
+                raise FormulaError(f"The effects of a {term.group!r} are independent, so {remedy}.")
         self.labels = [label for design in self.designs for label in design.labels]
         self.matrix = np.hstack([np.zeros((len(rows.subject), 0)), *(d.matrix for d in self.designs)])
         by_term = {f"{name}_cluster_term": self.labels}
@@ -70,12 +65,11 @@ class ClusterEffects:
         for j, values in enumerate(design):
             yield Column(values, factor, first + j * len(self._clusters.labels), BY_CLUSTER)
 
-    def add_parameters(self, priors: Priors, cohort: Cohort, weights: np.ndarray, spread: float) -> None:
+    def add_parameters(self, priors: Priors, weights: np.ndarray, spread: float) -> None:
         """`weights` are roughly the rows' precisions, and `spread` the size of the linear predictor."""
         if not self.parameters:
             return
         sd = priors.half_normal(self.sd, coefficient_spreads(self.matrix, spread))
-        _, cluster = self._clusters.membership(cohort, self._subject)
+        _, cluster = self._clusters.membership(self._clusters.cohort, self._subject)
         sums = [np.bincount(cluster, weights * x**2, len(self._clusters.labels)) for x in self.matrix.T]
-        information = hyperparameter(f"{self.effects.name}_information", sums)
-        self.effects.random(PartlyCentredNormal, sd[:, None], information)
+        self.effects.random(partly_centred, sd[:, None], sums)

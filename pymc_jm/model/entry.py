@@ -1,6 +1,6 @@
 """Delayed entry with the random effects defined at the time origin (Crowther and others, 2016)."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -11,7 +11,7 @@ from pymc_jm.ml.integration.quadrature import grid, sobol
 from pymc_jm.model.hazard_rule import HazardRule
 from pymc_jm.model.priors import Named
 from pymc_jm.model.specification import Specification
-from pymc_jm.model.terms import Arrays
+from pymc_jm.model.terms import Arrays, exposure_data, log_survival
 
 GRID_SIZES = {1: 25, 2: 11, 3: 7}  # by the number of effects
 SOBOL_POINTS = 512
@@ -43,14 +43,8 @@ def entry_terms(
     spec: Specification, values: Named, factor: TensorVariable, rule: HazardRule
 ) -> TensorVariable:
     """log P(survives to entry | b) - log P(survives to entry), where b = factor @ N(0, I)."""
-
-    def before_entry(refinement: int) -> dict[str, Arrays]:
-        early = {name: event.spells.before_entry() for name, event in spec.events.items()}
-        return {
-            name: spec.events[name].arrays(spec.cohort, own, own.subject, len(spec.ids), refinement)
-            for name, own in early.items()
-        }
-
+    early = {name: own.before_entry() for name, own in spec.spells.items()}
+    before_entry = partial(exposure_data, spec, spec.cohort, early)
     tables = [a[name] for a in before_entry(1).values() for name in a if name.endswith("table")]
     read = max(1, *(table[:, 2].max() + 1 for table in tables))
     nodes, log_weights = _rule(int(read))
@@ -61,9 +55,6 @@ def entry_terms(
         refuse_beyond_memory(4 * size, "Integrating survival to entry", "Use `effects_at='entry'`.")
         return {name: _at_each_node(arrays, len(nodes)) for name, arrays in data.items()}
 
-    def log_survival(b: Any, data: Named) -> Any:
-        return sum(event.sums(values, b, data[name]) for name, event in spec.events.items())
-
-    given = log_survival(values["b"], rule.shared(before_entry))
-    each = log_survival(nodes @ factor[:, : nodes.shape[1]].T, rule.shared(at_each_node))
+    given = log_survival(spec, values, values["b"], rule.shared(before_entry))
+    each = log_survival(spec, values, nodes @ factor[:, : nodes.shape[1]].T, rule.shared(at_each_node))
     return given - pt.logsumexp(each.reshape((-1, len(nodes))) + log_weights, axis=1)

@@ -29,11 +29,12 @@ WIDTH = 2.5  # of the prior of an effect's SD, over that SD's rough size
 def build_model(spec: Specification, priors: Priors, rule: HazardRule) -> pm.Model:
     refuse_single_precision()
     with pm.Model(coords={"subject": spec.ids.tolist()}) as model:
-        factor, width = _covariance_factor(spec, priors), len(spec.effect_labels)
+        factor = _covariance_factor(spec, priors)
+        width = len(spec.effect_labels)
         shape = model.dim_lengths["subject"], width
         b = pm.MvNormal("b", np.zeros(width), chol=factor, dims=("subject", "effect"), shape=shape)
         for name, marker in spec.markers.items():
-            marker.add_parameters(priors, spec.cohort)
+            marker.add_parameters(priors)
             measured = shared(name, marker_data(marker, spec.cohort))
             terms = marker_terms(marker, model.named_vars, b, measured)
             pm.Potential(marker.likelihood_name, terms, dims="subject")
@@ -41,7 +42,7 @@ def build_model(spec: Specification, priors: Priors, rule: HazardRule) -> pm.Mod
                 jacobians = np.bincount(marker.rows.subject, log_jacobians(marker), len(spec.ids))
                 pm.Potential(marker.jacobian_name, data(f"{name}_jacobians", jacobians), dims="subject")
         for event in spec.events.values():
-            event.add_parameters(priors, spec.cohort)
+            event.add_parameters(priors)
         arrays = rule.shared(partial(event_data, spec, spec.cohort, spec.spells))
         for name, terms in event_terms(spec, model.named_vars, b, arrays).items():
             pm.Potential(spec.events[name].likelihood_name, terms, dims="subject")

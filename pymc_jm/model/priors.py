@@ -16,7 +16,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.errors import FormulaError
 from pymc_jm.formulas.options import check_choice, check_kind
-from pymc_jm.ops.whitened import WhitenedNormal, unimodular
+from pymc_jm.ops.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 
 type Coords = Mapping[str, Any]
 type Named = Mapping[str, Any]  # arrays or graphs, by name
@@ -73,6 +73,11 @@ def shared(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, TensorVar
 def hyperparameter(name: str, value: Any) -> TensorVariable:
     """As `data`, with a static shape."""
     return pytensor.shared(np.array(value, float, order="C"), name=name, shape=np.shape(value))
+
+
+def partly_centred(name: str, sd: TensorVariable, information: Any, **shape: Any) -> TensorVariable:
+    """N(0, sd^2), of which the data hold about this much `information`."""
+    return PartlyCentredNormal(name, sd, hyperparameter(f"{name}_information", information), **shape)
 
 
 def check_distribution(name: str, prior: Any) -> None:
@@ -133,9 +138,7 @@ class Priors:
                 f"The prior of {name!r} must be continuous: scalar, or shape {shape} for {labels}."
             )
         if parameter.positive and name in self.given and allows(prior, -1e-9):
-            raise FormulaError(
-                f"{name!r} is positive, so its prior must be: use one like pm.HalfNormal."
-            )
+            raise FormulaError(f"{name!r} is positive, so its prior must be, as pm.HalfNormal is.")
         resized = change_dist_size(prior, shape[: len(shape) - prior.owner.op.ndim_supp])
         return pm.modelcontext(None).register_rv(resized, name, dims=parameter.added_dims())
 

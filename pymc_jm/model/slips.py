@@ -148,7 +148,8 @@ def _repeated_visits(marker: MarkerModel, spec: Specification) -> Iterator[str]:
         return
     where = f"Marker {marker.name!r} has several values at one {spec.cohort.time!r} in "
     where += marker.rows.locate(is_repeated)
-    copies, later = (table["var"] == 0).sum(), is_same_subject & ~is_repeat
+    copies = (table["var"] == 0).sum()
+    later = is_same_subject & ~is_repeat
     chance = ((np.diff(y)[later] == 0).sum() + 1) / (later.sum() + 2)
     if copies > 0.98 * len(table) and stats.binom.sf(copies - 1, len(table), chance) < CHANCE:
         yield f"{where}, and they are copies, as a merge can make. Keep one of each."

@@ -17,12 +17,7 @@ from pymc_jm.formulas.expressions import columns_of, tested_for_missing
 from pymc_jm.formulas.functions import AS_FACTOR
 from pymc_jm.formulas.grammar import is_call, walk
 from pymc_jm.formulas.options import Event, Marker, check_choice, check_kind
-from pymc_jm.formulas.syntax import (
-    Formula,
-    normalised,
-    parse_event,
-    parse_marker,
-)
+from pymc_jm.formulas.syntax import Formula, normalised, parse_event, parse_marker
 from pymc_jm.model.clusters import Clusters
 from pymc_jm.model.hazard.associations import ASSOCIATIONS, Links
 from pymc_jm.model.hazard.events import EventModel
@@ -46,11 +41,9 @@ def _subject_column(formulas: Sequence[Formula], subject: str | None) -> str:
     outer = {term.within for term in terms}
     if inside := [term.group for term in terms if subject and term.within == subject]:
         raise FormulaError(f"Groups within a subject, such as {inside[0]!r}, are not supported.")
-    groups = {term.group for term in terms} - outer
+    groups = sorted({term.group for term in terms} - outer)
     if subject is None and len(groups) != 1:
-        raise FormulaError(
-            f"The groupings are {sorted(groups)}: say which is the subject, as `subject=`."
-        )
+        raise FormulaError(f"The groupings are {groups}: say which is the subject, as `subject=`.")
     return subject or groups.pop()
 
 
@@ -245,7 +238,7 @@ class Specification:
 
     def within_follow_up(self, times: Any, what: str) -> np.ndarray:
         """The times as a vector, unless they lie where the data say nothing about the hazard."""
-        times, last = np.atleast_1d(np.asarray(times)), self.cohort.end.max()
+        times, last = np.atleast_1d(times), self.cohort.end.max()
         if times.dtype.kind not in "iuf" or times.ndim > 1 or not len(times) or not (times >= 0).all():
             raise DataError(f"{what} must be numbers, from 0 to the last follow-up time, {last:g}.")
         if times.max() > last * (1 + ROUNDING):

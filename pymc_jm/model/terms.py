@@ -23,6 +23,7 @@ from pymc_jm.ops.columns import compress, prefixed
 from pymc_jm.ops.likelihood_kernels import Gaussian
 
 type Arrays = dict[str, np.ndarray]
+type ByName = dict[str, Arrays]
 
 
 def row_data(marker: MarkerModel, cohort: Cohort, rows: Table) -> Arrays:
@@ -67,18 +68,27 @@ def marker_terms(marker: MarkerModel, values: Named, b: TensorVariable, data: Na
     return pt.zeros(b.shape[0])[data["members"][0]].inc(by_row)
 
 
-def event_data(
-    spec: Specification, cohort: Cohort, spells: ByEvent, refinement: int
-) -> dict[str, Arrays]:
+def exposure_data(spec: Specification, cohort: Cohort, spells: ByEvent, refinement: int) -> ByName:
+    """For spells without windows, summed by subject."""
+    return {
+        name: spec.events[name].arrays(cohort, own, own.subject, len(cohort.end), refinement)
+        for name, own in spells.items()
+    }
+
+
+def log_survival(spec: Specification, values: Named, b: Any, data: Mapping[str, Named]) -> Any:
+    """By subject, from the `exposure_data` of event-free spells."""
+    return sum(spec.events[name].sums(values, b, arrays) for name, arrays in data.items())
+
+
+def event_data(spec: Specification, cohort: Cohort, spells: ByEvent, refinement: int) -> ByName:
     """By event. The first of each set of rivals also holds their windows, if they can have any."""
-    count, data = len(cohort.end), {}
+    data: ByName = {}
     for rivals in spec.process.rivals:
         if not spec.has_windows(rivals):
-            for name in rivals:
-                own = spells[name]
-                data[name] = spec.events[name].arrays(cohort, own, own.subject, count, refinement)
+            data |= exposure_data(spec, cohort, {name: spells[name] for name in rivals}, refinement)
             continue
-        windows = Windows([spells[name] for name in rivals], count, refinement)
+        windows = Windows([spells[name] for name in rivals], len(cohort.end), refinement)
         for name in rivals:
             pieces, group = windows.split(spells[name])
             data[name] = spec.events[name].arrays(cohort, pieces, group, windows.groups, refinement)

@@ -146,11 +146,6 @@ class Whitening(Transform):
         return (pt.log(inputs[-1]) + pt.zeros_like(value)).sum(-1)
 
 
-@_default_transform.register(WhitenedNormalRV)
-def _whitening(op: WhitenedNormalRV, rv: TensorVariable) -> Transform:
-    return Whitening()
-
-
 class PartlyCentredNormalRV(RandomVariable):
     name = "partly_centred_normal"
     signature = "(),()->()"
@@ -198,9 +193,8 @@ class PartlyCentring(Whitening):
         return pt.log(self._unit(inputs))
 
 
-@_default_transform.register(PartlyCentredNormalRV)
-def _partly_centring(op: PartlyCentredNormalRV, rv: TensorVariable) -> Transform:
-    return PartlyCentring()
+_default_transform.register(WhitenedNormalRV, lambda op, rv: Whitening())
+_default_transform.register(PartlyCentredNormalRV, lambda op, rv: PartlyCentring())
 
 
 def unimodular(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

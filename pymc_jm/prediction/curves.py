@@ -63,7 +63,8 @@ def outlook(process: EventProcess, exposures: np.ndarray, state: np.ndarray) -> 
         survival = occupation[~np.isin(process.states, process.endings)].sum(axis=0)
         exits = -np.diff(np.log(np.maximum(survival, 1e-300)), axis=1, prepend=0.0)
         return Outlook(flows.cumsum(axis=2), survival, exits, [survival] * len(flows), occupation)
-    is_terminal, risk = np.isin(list(process.moves), list(process.terminal)), np.empty_like(exposures)
+    is_terminal = np.isin(list(process.moves), list(process.terminal))
+    risk = np.empty_like(exposures)
     risk[is_terminal], survival = incidence(terminal := exposures[is_terminal])
     exits, waiting = terminal.sum(axis=0), [survival] * len(risk)
     for k in np.flatnonzero(~is_terminal):  # the next recurrence competes with the endings alone

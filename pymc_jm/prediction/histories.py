@@ -132,9 +132,7 @@ class NewTables(Tables):
         fitted_to_rows = [name for name, event in spec.events.items() if event.options.data is not None]
         if not isinstance(intervals, Mapping):
             if transitions:
-                raise DataError(
-                    "Pass `intervals` as a dict, with each transition's rows at risk by name."
-                )
+                raise DataError("Pass `intervals` as a dict, with each transition's rows by its name.")
             intervals = dict.fromkeys(fitted_to_rows, intervals)
         for name in intervals:
             check_choice("event in `intervals`:", name, spec.events)

@@ -27,15 +27,13 @@ def needed_refinement(spec: Specification, draws: Sequence[Values]) -> int:
     count = min(len(spec.ids), CHECKED_SUBJECTS)
     sample = fitted.take(np.arange(count) * len(spec.ids) // count)
     spells = {name: own.from_zero() if spec.from_origin else own for name, own in sample.spells.items()}
-    draws = [draws[k * len(draws) // CHECKED_DRAWS] for k in range(CHECKED_DRAWS)]
-    effects = [draw_prior_effects(values, count, rng) for values in draws]
+    checked = [draws[k * len(draws) // CHECKED_DRAWS] for k in range(CHECKED_DRAWS)]
+    points = [(values, draw_prior_effects(values, count, rng)) for values in checked]
     events = sum(own.happened.sum() for own in fitted.spells.values())
 
     def log_likelihoods(refinement: int) -> np.ndarray:
         data = event_data(spec, sample.cohort, spells, refinement)
-        terms = [
-            sum(event_terms(spec, *draw, data).values()) for draw in zip(draws, effects, strict=True)
-        ]
+        terms = [sum(event_terms(spec, values, b, data).values()) for values, b in points]
         return logsumexp(np.fmax(terms, -1e300), axis=0)
 
     refinement = 1

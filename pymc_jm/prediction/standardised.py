@@ -27,7 +27,8 @@ def standardised_curves(predictor: Predictor, times: Array, scenario: Mapping[st
     """
     spec = predictor.spec
     grid = time_grid(spec, times, times.max())
-    grid, wanted = np.r_[spec.time_zero, np.maximum(grid, spec.time_zero)], np.searchsorted(grid, times)
+    wanted = np.searchsorted(grid, times)
+    grid = np.r_[spec.time_zero, np.maximum(grid, spec.time_zero)]
     totals: list[dict[str, Any]] = [{} for _ in predictor.draws]
     for batch, _ in in_batches(Histories.fitted(spec)):
         entry = np.zeros(len(batch.ids)) if spec.from_origin else batch.entry

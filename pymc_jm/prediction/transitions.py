@@ -25,8 +25,7 @@ def occupy(exposures: Array, moves: Array, start: Array, states: int) -> tuple[A
         for state in range(states):
             now[state] = state == start[i]
         for step in range(steps):
-            for state in range(states):
-                change[state] = 1e-300
+            change[:] = 1e-300
             for k in range(count):
                 change[moves[k, 0]] += exposures[k, i, step]
             total = 0.0
@@ -38,8 +37,7 @@ def occupy(exposures: Array, moves: Array, start: Array, states: int) -> tuple[A
                 for state in range(states):
                     term[state] = now[state]
                 for power in range(1, ORDER + 1):
-                    for state in range(states):
-                        change[state] = 0
+                    change[:] = 0
                     for k in range(count):
                         flow = term[moves[k, 0]] * rate[k] / (parts * power)
                         flows[k, i, step] += flow

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import arviz_stats
 import numpy as np
@@ -38,12 +38,10 @@ def as_rows(posterior: xr.Dataset) -> xr.DataArray:
     """(chain, draw, parameter), without constant parts of moving variables, such as a unit diagonal."""
     rows = {}
     for name, variable in posterior.items():
-        values = variable.transpose("chain", "draw", ...)
+        values: Any = variable.transpose("chain", "draw", ...)
         labels = element_labels(str(name), [values[dim].to_numpy() for dim in values.dims[2:]])
         flat = values.to_numpy().reshape(*values.shape[:2], len(labels)).astype(float)
-        if values.ndim == 4 and np.allclose(
-            values, np.eye(values.shape[2], values.shape[3]), rtol=0, atol=1e-12
-        ):
+        if values.ndim == 4 and np.allclose(values, np.eye(*values.shape[2:]), rtol=0, atol=1e-12):
             continue  # the correlations of independent effects
         moves = ~(np.ptp(flat, axis=(0, 1)) <= 1e-12 * np.abs(flat).max(axis=(0, 1)))
         for k in np.flatnonzero(moves | ~moves.any()):
@@ -54,9 +52,8 @@ def as_rows(posterior: xr.Dataset) -> xr.DataArray:
 
 def diagnostics(draws: xr.DataArray) -> pd.DataFrame:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        table = arviz_stats.summary(draws.to_dataset(), round_to="none").set_axis(
-            draws["parameter"].to_numpy()
-        )
+        table = arviz_stats.summary(draws.to_dataset(), round_to="none")
+    table.index = draws["parameter"].to_numpy()
     return table[["mean", "sd", "mcse_mean", "ess_bulk", "ess_tail", "r_hat"]]
 
 
@@ -76,12 +73,10 @@ def chain_findings(draws: xr.DataArray, table: pd.DataFrame) -> Iterator[Finding
     last_move = np.maximum.accumulate(position * (np.diff(values, axis=1) != 0), axis=1)
     longest = (position - last_move + 1).max(axis=(0, 1)) * is_continuous
     if (never := longest == length).any():
-        detail = (
-            f"In at least one chain, {_some(table.index[never])} never moved, so its ESS means nothing."
-        )
-        yield Finding(
-            "never moved", detail, "Let the step tune, with a smaller scale and other `initvals`."
-        )
+        which = _some(table.index[never])
+        detail = f"In at least one chain, {which} never moved, so its ESS means nothing."
+        remedy = "Let the step tune, with a smaller scale and other `initvals`."
+        yield Finding("never moved", detail, remedy)
     if (stuck := (longest > MAX_STUCK) & ~never).any():
         detail = f"{_some(table.index[stuck])} stuck for up to {longest[stuck].max()} draws in a row."
         remedy = "Use a smaller scale, a proposal with heavier tails, or a higher `target_accept`."
@@ -130,24 +125,16 @@ def step_table(sample_stats: xr.Dataset) -> pd.DataFrame:
 
 def step_findings(steps: pd.DataFrame, table: pd.DataFrame, size: int) -> Iterator[Finding]:
     """`size` is the number of draws. A step is named after its first variable."""
-    for label, step in steps.iterrows():
+    for label, acceptance, _, nonfinite in steps.itertuples():
         own = table[(table.index == label) | table.index.str.startswith(f"{label}[")]
-        if step["acceptance"] > 0.8 and (own["ess_bulk"] < min(size / 50, MIN_ESS)).any():
-            detail = (
-                f"The step for {label} accepts {step['acceptance']:.0%} of its moves, but they are tiny."
-            )
-            remedy = (
-                "Raise its scale or let it adapt, or pass `carry=` so that the effects move with it."
-            )
+        if acceptance > 0.8 and (own["ess_bulk"] < min(size / 50, MIN_ESS)).any():
+            detail = f"The step for {label} accepts {acceptance:.0%} of its moves, but they are tiny."
+            remedy = "Raise its scale or let it adapt, or pass `carry=` to move the effects with it."
             yield Finding("tiny moves", detail, remedy)
-        if label == "NUTS" and step["nonfinite"] > 0:
-            detail = f"NUTS diverged in {step['nonfinite']:.1%} of draws."
+        if label == "NUTS" and nonfinite > 0:
+            detail = f"NUTS diverged in {nonfinite:.1%} of draws."
             yield Finding("divergences", detail, "Raise `target_accept`, or sample with `jm.steps`.")
-        elif step["nonfinite"] > MAX_NONFINITE and step["acceptance"] < 0.5:  # or else they cost little
-            detail = (
-                f"The step for {label} had non-finite proposals in {step['nonfinite']:.0%} of draws."
-            )
-            remedy = (
-                "Move bounded variables on the 'log' or 'unconstrained' scale, and look for overflow."
-            )
+        elif nonfinite > MAX_NONFINITE and acceptance < 0.5:  # or else they cost little
+            detail = f"The step for {label} had non-finite proposals in {nonfinite:.0%} of draws."
+            remedy = "Move bounded variables on the 'log' or 'unconstrained' scale. Look for overflow."
             yield Finding("non-finite proposals", detail, remedy)

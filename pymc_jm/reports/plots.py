@@ -26,7 +26,7 @@ def _panels(
     from arviz_plots import PlotCollection
 
     columns = min(len(names), 3)
-    figsize = size[0] * columns, size[1] * -(-len(names) // columns)
+    figsize = size[0] * columns, size[1] * np.ceil(len(names) / columns)
     data = xr.Dataset({"panel": (dim, np.zeros(len(names)))}, {dim: list(names)})
     options = {"figsize": figsize, "layout": "constrained", **figure_kwargs}
     collection = PlotCollection.wrap(data, [dim], columns, backend="matplotlib", figure_kwargs=options)
@@ -48,9 +48,8 @@ def plot_patient(
     figure_kwargs: Mapping[str, Any],
 ) -> PlotCollection:
     """`measured` holds each marker's axis label, times and values."""
-    collection, panels = _panels(
-        "marker", list(measured), (7.0 if len(measured) == 1 else 5.0, 4.0), figure_kwargs
-    )
+    width = 7.0 if len(measured) == 1 else 5.0
+    collection, panels = _panels("marker", list(measured), (width, 4.0), figure_kwargs)
     landmark = float(risk["landmark"])
     for axes, (name, (label, times, values)) in zip(panels, measured.items(), strict=True):
         points = axes.scatter(times, values, color="black", s=18, zorder=3, label="Measured")
@@ -130,9 +129,8 @@ def _predictive(plot: str, checks: xr.DataTree, name: str, options: dict) -> Any
         "num_samples": min(50, sizes["chain"] * sizes["draw"]),
         "figure_kwargs": {"figsize": (6.5, 4), "layout": "constrained"},
     }
-    collection = getattr(arviz_plots, plot)(
-        checks, var_names=name, backend="matplotlib", **defaults | options
-    )
+    options = defaults | options
+    collection = getattr(arviz_plots, plot)(checks, var_names=name, backend="matplotlib", **options)
     axes = collection.get_target(name, {})
     lines = [
         Line2D([], [], color="black", label="Observed"),
@@ -153,7 +151,6 @@ def plot_marker_check(checks: xr.DataTree, name: str, label: str, options: dict)
 def plot_event_check(checks: xr.DataTree, time_label: str, options: dict) -> PlotCollection:
     collection, axes = _predictive("plot_ppc_censored", checks, "event_time", options)
     last = float(checks["observed_data"]["event_time"].max())
-    axes.set(
-        xlim=(0, 0.999 * last), xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free"
-    )
+    axes.set_xlim(0, 0.999 * last)
+    axes.set(xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free")
     return collection

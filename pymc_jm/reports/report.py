@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import math
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -11,14 +12,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_jm.errors import ResultError
-from pymc_jm.reports.convergence import (
-    as_rows,
-    chain_findings,
-    diagnostics,
-    small_variables,
-    step_findings,
-    step_table,
-)
+from pymc_jm.reports import convergence
 from pymc_jm.reports.plots import as_text
 
 PLOTTED = 6
@@ -48,22 +42,18 @@ class Report:
             raise ResultError("Expected a result of `pm.sample` or `fit()`, with a posterior group.")
         posterior = idata["posterior"].to_dataset()
         size = posterior.sizes["chain"] * posterior.sizes["draw"]
-        small = small_variables(posterior)
+        small = convergence.small_variables(posterior)
         names = [var_names] if isinstance(var_names, str) else list(var_names or small or posterior)
-        if unknown := set(names) - set(posterior):
-            raise ResultError(
-                f"The posterior has no {sorted(map(str, unknown))}; it has {list(posterior)}."
-            )
-        self._skipped = [str(name) for name in posterior if name not in names]
-        self._draws = as_rows(posterior[names])
-        self.parameters = diagnostics(self._draws)
-        self.steps = step_table(
-            idata["sample_stats"].to_dataset() if "sample_stats" in idata else xr.Dataset()
-        )
-        self.findings = [
-            *chain_findings(self._draws, self.parameters),
-            *step_findings(self.steps, self.parameters, size),
-        ]
+        if unknown := sorted(map(str, set(names) - set(posterior))):
+            raise ResultError(f"The posterior has no {unknown}; it has {list(posterior)}.")
+        skipped = ", ".join(str(name) for name in posterior if name not in names)
+        self._note = f"Not checked: {skipped}. Name them in `var_names`." if skipped else ""
+        self._draws = convergence.as_rows(posterior[names])
+        self.parameters = convergence.diagnostics(self._draws)
+        stats = idata["sample_stats"].to_dataset() if "sample_stats" in idata else xr.Dataset()
+        self.steps = convergence.step_table(stats)
+        self.findings = list(convergence.chain_findings(self._draws, self.parameters))
+        self.findings += convergence.step_findings(self.steps, self.parameters, size)
         self.ok = not self.findings
 
     @property
@@ -80,12 +70,6 @@ class Report:
         tables = [(self.parameters, formats), (self.steps, {})]
         options = {"float_format": "{:.3g}".format}
         return [getattr(table, render)(formatters=f, **options) for table, f in tables if len(table)]
-
-    @property
-    def _note(self) -> str:
-        return f"Not checked: {', '.join(self._skipped)}. Name them in `var_names`." * bool(
-            self._skipped
-        )
 
     def __repr__(self) -> str:
         findings = "\n".join([self.verdict, *(f"- {finding}" for finding in self.findings)])
@@ -104,9 +88,8 @@ class Report:
         import matplotlib.pyplot as plt
 
         slowest = self.parameters["ess_bulk"].fillna(0).sort_values().index
-        moving = [
-            p for p in slowest if (np.ptp(self._draws.sel(parameter=p).to_numpy(), axis=1) > 0).all()
-        ]
+        moves = (np.ptp(self._draws.sel(parameter=slowest).to_numpy(), axis=1) > 0).all(axis=0)
+        moving = slowest[moves]
         sections = []
         for title, plot, labels in [
             ("Traces", az.plot_trace, slowest),
@@ -116,24 +99,20 @@ class Report:
             if not len(labels) or self._draws.sizes["draw"] < 8:
                 continue
             # A DataTree's names cannot hold a slash.
-            named = {as_text(p).replace("/", "\u2215"): p for p in labels[:PLOTTED]}
-            draws = xr.Dataset(
-                {name: self._draws.sel(parameter=p, drop=True) for name, p in named.items()}
-            )
-            size = {"figsize": (13, 2.8 * -(-len(named) // 3)), "layout": "constrained"}
+            names = {p: as_text(p).replace("/", "\u2215") for p in labels[:PLOTTED]}
+            draws = self._draws.sel(parameter=list(names)).to_dataset("parameter").rename(names)
+            size = {"figsize": (13, 2.8 * math.ceil(len(names) / 3)), "layout": "constrained"}
             collection = plot(draws, backend="matplotlib", col_wrap=3, figure_kwargs=size)
             figure = collection.get_viz("figure")
             figure.savefig(image := io.BytesIO(), format="png", dpi=100)
             plt.close(figure)
             source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-            sections.append(
-                f'<h2>{title} of the slowest parameters</h2><img alt="{title}" src="{source}">'
-            )
+            sections.append(f"<h2>{title} of the slowest parameters</h2>")
+            sections.append(f'<img alt="{title}" src="{source}">')
         head = f'<meta charset="utf-8"><title>Sampling report</title><style>{STYLE}</style>'
         body = f"<h1>Sampling report</h1>{self._repr_html_()}{''.join(sections)}"
-        Path(path).write_text(
-            f'<!DOCTYPE html><html lang="en"><head>{head}</head><body>{body}</body></html>', "utf-8"
-        )
+        page = f'<!DOCTYPE html><html lang="en"><head>{head}</head><body>{body}</body></html>'
+        Path(path).write_text(page, "utf-8")
 
 
 def report(idata: xr.DataTree, var_names: Sequence[str] | None = None) -> Report:

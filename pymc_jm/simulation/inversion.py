@@ -1,7 +1,7 @@
 """From simulated values of a formula's left side back to the user's own columns."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,8 @@ def as_columns(
 ) -> dict[str, np.ndarray]:
     """Columns in which `expression` has the values, such as `bili` for `log(bili)`.
 
-    A monotone function of one column, beside any that are `held`, is inverted by bisection.
-    Where there is no inverse, as for
-    a negative `sqrt(x)`, the column is missing, and the values are kept under the expression's name.
+    A monotone function of one column, beside any that are `held`, is inverted by bisection. Where there
+    is no inverse, as for a negative `sqrt(x)`, the values are kept under the expression's name.
     """
     held = pd.DataFrame(index=range(len(values))) if held is None else held
     names = [name for name in column_names(expression) if name not in held]
@@ -30,9 +29,13 @@ def as_columns(
         return {}
     if expression.strip("`") in names:
         return {names[0]: values}
+
+    def forward(x: np.ndarray | float) -> np.ndarray:
+        return evaluate(expression, held.assign(**{names[0]: x}), state).to_numpy(float)
+
     raw = np.full(len(values), np.nan)
     if len(names) == 1 and examples[names[0]].dtype.kind in "fb":
-        raw = _bisect(expression, names[0], values, examples[names[0]].to_numpy(float), state, held)
+        raw = _bisect(forward, values, examples[names[0]].to_numpy(float))
     if lost := np.isnan(raw).sum():
         warnings.warn(
             f"{lost} simulated values of `{expression}` correspond to no value of {names}, which is "
@@ -43,27 +46,17 @@ def as_columns(
     return {names[0]: raw}
 
 
-def _bisect(
-    expression: str,
-    column: str,
-    values: np.ndarray,
-    seen: np.ndarray,
-    state: dict[str, Any] | None,
-    held: pd.DataFrame,
-) -> np.ndarray:
-    def forward(x: np.ndarray | float) -> np.ndarray:
-        return evaluate(expression, held.assign(**{column: x}), state).to_numpy(float)
-
+def _bisect(forward: Callable[[Any], np.ndarray], values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     def number(position: np.ndarray) -> np.ndarray:
         """Spans every magnitude evenly, on the side of zero where the data are."""
         return np.exp(position) if seen.min() > 0 and is_open else 1e-100 * np.sinh(position * 2.3)
 
     rise = forward(seen.max()) - forward(seen.min())
-    sign, is_open = np.sign(rise), not np.isfinite(forward(0.0)).all()
+    is_open = not np.isfinite(forward(0.0)).all()
     lower, upper = np.full(len(values), -200.0), np.full(len(values), 200.0)
     for _ in range(64):
         middle = (lower + upper) / 2
-        gap = sign * (forward(x := number(middle)) - values)
+        gap = np.sign(rise) * (forward(x := number(middle)) - values)
         # Out of range, or on a plateau as of `pmin(years, 10)`, it heads for the data.
         is_above = np.where(np.isnan(gap) | (gap == 0), x > np.nanmin(seen), gap > 0)
         lower, upper = np.where(is_above, lower, middle), np.where(is_above, middle, upper)
@@ -86,12 +79,9 @@ def labels_for(
     for k in range(len(choices)):
         if not len(rows := np.flatnonzero(picked < 0)):
             break
-        trial = held.iloc[rows].assign(
-            **{n: choices[n].array.take(np.full(len(rows), k)) for n in names}
-        )
-        agrees = [
-            evaluate(c, trial).astype(bool) == (outcomes[rows] == j) for j, c in conditions.items()
-        ]
+        labels = {name: choices[name].array.take(np.full(len(rows), k)) for name in names}
+        trial, wanted = held.iloc[rows].assign(**labels), outcomes[rows]
+        agrees = [evaluate(c, trial).astype(bool) == (wanted == j) for j, c in conditions.items()]
         picked[rows[np.all(agrees, axis=0)]] = k
     for outcome in np.unique(outcomes[picked < 0]):
         # An event past the limit in `dead & years < 10` is written like the rest, and so censored.

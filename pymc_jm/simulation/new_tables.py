@@ -22,6 +22,8 @@ from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_path
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.simulation.inversion import as_columns, labels_for
 
+type Array = np.ndarray
+
 MAX_ROWS = 100_000_000
 
 
@@ -47,24 +49,28 @@ def simulate(
     visit_times: Sequence[float] | None,
     follow_up: float | None,
 ) -> Simulation:
-    _check_design(spec, n_subjects, visit_times, follow_up)
+    if n_subjects is not None and not (isinstance(n_subjects, int | np.integer) and n_subjects > 0):
+        raise FormulaError("`n_subjects` must be a positive whole number.")
+    if visit_times is not None and not (np.ndim(visit_times) == 1 and np.isfinite(visit_times).all()):
+        raise FormulaError("`visit_times` must be a list of finite times.")
+    if follow_up is not None and not 0 < follow_up < np.inf:
+        raise FormulaError("`follow_up` must be a positive length of time.")
+    each = len(spec.cohort.visit_times) / len(spec.ids) if visit_times is None else len(visit_times)
+    if (n_subjects or len(spec.ids)) * max(each, 10) > MAX_ROWS:
+        raise FormulaError(f"That would take more than {MAX_ROWS:,} rows. Simulate in batches.")
+
     fitted = len(spec.ids)
     chosen = np.arange(fitted) if n_subjects is None else rng.integers(fitted, size=n_subjects)
     ids = spec.ids if n_subjects is None else pd.RangeIndex(1, n_subjects + 1)
-    everyone = Histories.fitted(spec)
-    entry, had_event = everyone.entry, spec.cause >= 0
-    if follow_up is None:
-        censoring = draw_censoring(spec.cohort.end, had_event, entry, rng, chosen)
-    else:
-        censoring = entry[chosen] + follow_up
+    censoring = spec.entry[chosen] + follow_up if follow_up else draw_censoring(spec, chosen, rng)
 
-    resampled = everyone.take(chosen, ids)
+    resampled = Histories.fitted(spec).take(chosen, ids)
     b = NewEffects(spec, resampled).at_entry(values, rng)
     spells, end = _draw_spells(spec, resampled, censoring, values, b, rng)
     cohort = replace(resampled.cohort, end=censoring)
     # Visits go on until an interval-censored event is seen.
     last_visit = censoring if spec.process.interval_censored else end
-    schedule = _schedule(spec, cohort, chosen, entry[chosen], last_visit, visit_times)
+    schedule = _schedule(spec, resampled, last_visit, visit_times)
     spells, end = _as_inspected(spec, spells, end, schedule, cohort)
     subjects, intervals = _outcome_tables(spec, cohort, spells)
     visits = _visit_table(spec, replace(cohort, end=end), schedule, values, b, rng)
@@ -75,11 +81,11 @@ def simulate(
 def _draw_spells(
     spec: Specification,
     fitted: Histories,
-    end: np.ndarray,
+    end: Array,
     values: Values,
-    b: np.ndarray,
+    b: Array,
     rng: np.random.Generator,
-) -> tuple[dict[str, Spells], np.ndarray]:
+) -> tuple[dict[str, Spells], Array]:
     """Each event's spells, and the ends of follow-up, for subjects who are censored at `end`."""
     process, cohort, entry = spec.process, fitted.cohort, fitted.entry
     at_risk = {n: process.kinds[n].open_ended(own, cohort, entry) for n, own in fitted.spells.items()}
@@ -94,8 +100,8 @@ def _draw_spells(
 
 
 def _as_inspected(
-    spec: Specification, drawn: dict[str, Spells], end: np.ndarray, schedule: Table, cohort: Cohort
-) -> tuple[dict[str, Spells], np.ndarray]:
+    spec: Specification, drawn: dict[str, Spells], end: Array, schedule: Table, cohort: Cohort
+) -> tuple[dict[str, Spells], Array]:
     """The spells and ends of follow-up, which for every event go on until one is seen."""
     seen = {n: _between_visits(drawn[n], schedule, cohort) for n in spec.process.interval_censored}
     later, spells = np.maximum(end, last_times(seen, len(end))), {}
@@ -115,23 +121,6 @@ def _between_visits(spells: Spells, schedule: Table, cohort: Cohort) -> Spells:
     after = np.searchsorted(seen, keys(spells.subject, spells.stop))
     earliest, stop = (np.where(spells.happened, seen.imag[k], spells.stop) for k in (after - 1, after))
     return replace(spells, earliest=earliest, stop=stop)
-
-
-def _check_design(
-    spec: Specification,
-    n_subjects: int | None,
-    visit_times: Sequence[float] | None,
-    follow_up: float | None,
-) -> None:
-    if n_subjects is not None and not (isinstance(n_subjects, int | np.integer) and n_subjects > 0):
-        raise FormulaError("`n_subjects` must be a positive whole number.")
-    if visit_times is not None and not (np.ndim(visit_times) == 1 and np.isfinite(visit_times).all()):
-        raise FormulaError("`visit_times` must be a list of finite times.")
-    if follow_up is not None and not 0 < follow_up < np.inf:
-        raise FormulaError("`follow_up` must be a positive length of time.")
-    each = len(spec.cohort.visit_times) / len(spec.ids) if visit_times is None else len(visit_times)
-    if (n_subjects or len(spec.ids)) * max(each, 10) > MAX_ROWS:
-        raise FormulaError(f"That would take more than {MAX_ROWS:,} rows. Simulate in batches.")
 
 
 def _outcome_tables(
@@ -170,11 +159,8 @@ def _status(
     names, own = event.status_columns, drawn[event.name]
     if not names:
         return {}
-    sharing = [
-        other
-        for other in spec.events.values()
-        if other.options.data is event.options.data and other.status_columns == names
-    ]
+    same_table = [other for other in spec.events.values() if other.options.data is event.options.data]
+    sharing = [other for other in same_table if other.status_columns == names]
     outcome = np.full(len(own.stop), -1)
     for k, spells in enumerate(drawn[other.name] for other in sharing):
         events = keys(spells.subject, spells.stop)[spells.happened]
@@ -184,53 +170,39 @@ def _status(
 
 
 def _schedule(
-    spec: Specification,
-    cohort: Cohort,
-    chosen: np.ndarray,
-    entry: np.ndarray,
-    end: np.ndarray,
-    visit_times: Sequence[float] | None,
+    spec: Specification, batch: Histories, end: Array, visit_times: Sequence[float] | None
 ) -> Table:
     """Visit rows, with a column per marker that says whether it is measured there."""
-    visits, everyone = cohort.visits, np.arange(len(end))
+    cohort, visits, everyone = batch.cohort, batch.cohort.visits, np.arange(len(end))
     if visit_times is None:
         # Subjects keep their own visits, and come back at the usual interval if they now live longer.
         gaps = np.diff(spec.cohort.visit_times)[np.diff(spec.cohort.visits.subject) == 0]
         gap = np.median(gaps[gaps > 0]) if (gaps > 0).any() else np.inf
-        last = spec.cohort.end[chosen]
-        added = np.round((end - last).clip(0) / gap).astype(int)
+        added = np.round((end - cohort.end).clip(0) / gap).astype(int)
         number, subject = ranges(np.zeros_like(everyone), added)
-        time = last[subject] + (number + 0.5) * gap
+        time = cohort.end[subject] + (number + 0.5) * gap
         own = {name: marker.is_measured(visits) for name, marker in spec.markers.items()}
     else:
         subject = np.repeat(everyone, len(visit_times))
-        time = entry[subject] + np.tile(visit_times, len(end))
+        time = batch.entry[subject] + np.tile(visit_times, len(end))
         own = dict.fromkeys(spec.markers, np.zeros(len(visits.subject), dtype=bool))
     frames = [
         visits.frame.assign(**{f"{name}/measured": flags for name, flags in own.items()}),
         pd.DataFrame({cohort.time: time} | {f"{name}/measured": True for name in spec.markers}),
     ]
-    return Table(
-        "visits", pd.concat(frames, ignore_index=True), np.r_[visits.subject, subject], visits.ids
-    )
+    frame = pd.concat(frames, ignore_index=True)
+    return Table("visits", frame, np.r_[visits.subject, subject], visits.ids)
 
 
 def _visit_table(
-    spec: Specification,
-    cohort: Cohort,
-    rows: Table,
-    values: Values,
-    b: np.ndarray,
-    rng: np.random.Generator,
+    spec: Specification, cohort: Cohort, rows: Table, values: Values, b: Array, rng: np.random.Generator
 ) -> pd.DataFrame | dict[str, pd.DataFrame]:
     responses = {column for marker in spec.markers.values() for column in marker.response_columns}
     used = [c for marker in spec.markers.values() for c in marker.formula.predictors]
     used += [c for event in spec.events.values() for c in event.cohort_columns]
     # In `cbind(k, failures)`, the two only give the trials, which are kept.
-    counted = [
-        c for m in spec.markers.values() if m.formula.failures for c in m.response_columns if c in used
-    ]
-    responses -= set(counted)
+    counts = [c for m in spec.markers.values() if m.formula.failures for c in m.response_columns]
+    responses -= set(counts).intersection(used)
     if fed_back := responses.intersection(used).intersection(cohort.visits.frame):
         raise FormulaError(
             f"{sorted(fed_back)} is both a marker and a covariate, so its simulated values would have "
@@ -257,20 +229,15 @@ def _visit_table(
     for marker, measured in zip(spec.markers.values(), flags.T, strict=True):
         own = cohort.with_subject_columns(rows.with_frame(table)[measured])
         drawn = _as_recorded(marker, Observations(marker, cohort, own).draw(values, b, rng), own.frame)
-        tables[marker.name] = {
-            column: pd.Series(x).set_axis(table.index[measured]) for column, x in drawn.items()
-        }
+        tables[marker.name] = {c: pd.Series(x).set_axis(table.index[measured]) for c, x in drawn.items()}
     if MARKER not in cohort.visits.frame:
         return table.assign(**{column: x for own in tables.values() for column, x in own.items()})
     # Rows that only record a covariate go with the first marker.
     flags[:, 0] |= ~flags.any(axis=1)
-    return {
-        name: table.assign(**own)[kept]
-        for (name, own), kept in zip(tables.items(), flags.T, strict=True)
-    }
+    return {name: table.assign(**tables[name])[flags[:, k]] for k, name in enumerate(tables)}
 
 
-def _as_recorded(marker: MarkerModel, y: np.ndarray, rows: pd.DataFrame) -> dict:
+def _as_recorded(marker: MarkerModel, y: Array, rows: pd.DataFrame) -> dict:
     response, examples, levels = marker.formula.response, marker.rows.frame, marker.response_levels
     column, failures = marker.response_columns[0], marker.formula.failures
     if levels and examples[column].dtype == "category":

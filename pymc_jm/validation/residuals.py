@@ -40,24 +40,19 @@ def _gap_exposures(
     """Each rival's cumulative hazard in each gap; in a window, its expectation up to the event."""
     count = len(batch.ids)
     windows = Windows([batch.spells[name] for name in rivals], count, spec.refinement)
-    pieces = {name: windows.split(batch.spells[name]) for name in rivals}
-    parts = {
-        name: Exposure(spec.events[name], batch.cohort, own, spec.refinement)
-        for name, (own, _) in pieces.items()
-    }
-    gaps = {name: _gap_of(own, batch.spells[name]) for name, (own, _) in pieces.items()}
+    parts, groups, gaps = {}, {}, {}
+    for name in rivals:
+        pieces, groups[name] = windows.split(batch.spells[name])
+        parts[name] = Exposure(spec.events[name], batch.cohort, pieces, spec.refinement)
+        gaps[name] = _gap_of(pieces, batch.spells[name])
+    sizes = {name: batch.spells[name].is_after_event.sum() for name in rivals}
 
     def exposures(values: Values, b: Array) -> dict[str, Array]:
         whole = {name: part(values, b) for name, part in parts.items()}
-        sums = -np.array([np.bincount(pieces[n][1], whole[n], windows.groups) for n in rivals])
+        sums = -np.array([np.bincount(groups[n], whole[n], windows.groups) for n in rivals])
         chances = window_terms(sums, *windows.arrays.values())[2]
         lived = np.r_[np.ones(count), _share_lived(-sums[:, count:].sum(axis=0), chances).ravel()]
-        return {
-            name: np.bincount(
-                gaps[name], whole[name] * lived[group], batch.spells[name].is_after_event.sum()
-            )
-            for name, (_, group) in pieces.items()
-        }
+        return {n: np.bincount(gaps[n], whole[n] * lived[groups[n]], sizes[n]) for n in rivals}
 
     return exposures
 

@@ -82,9 +82,9 @@ def test_new_subjects_keep_the_fitted_baseline(baseline, coefficients, shape, cu
     new = jm.kernels.RelativeRisk(stop, [0, 0, 0], start, baseline=fitted)
     found = new.log_likelihood(np.array(coefficients), shape=shape).eval(mode="FAST_COMPILE")
     np.testing.assert_allclose(found, cumulative(start) - cumulative(stop), rtol=1e-6)
-    with pytest.raises(jm.DataError, match="ends at time"):
+    with pytest.raises(jm.DataError, match="keeps its knots, up to"):
         jm.kernels.RelativeRisk([2 * STOP.max()], [0], baseline=fitted)
-    with pytest.raises(jm.DataError, match="give the fitted one"):
+    with pytest.raises(jm.DataError, match="give the fitted `baseline`"):
         jm.kernels.RelativeRisk([1], [0], baseline=baseline)
 
 

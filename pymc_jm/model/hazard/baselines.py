@@ -16,8 +16,8 @@ from pymc_jm.data.follow_up import Spells
 from pymc_jm.data.nodes import gauss_radau
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.hazard.knots import adaptive_knots
-from pymc_jm.model.priors import Coords, Named, Parameter, Priors, hyperparameter
-from pymc_jm.ops.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
+from pymc_jm.model.priors import Coords, Named, Parameter, Priors, hyperparameter, partly_centred
+from pymc_jm.ops.whitened import WhitenedNormal, unimodular
 
 type Array = np.ndarray
 type Knots = int | Sequence[float] | None
@@ -62,7 +62,9 @@ class Baseline:
         return Parameter(f"{self.event}_{suffix}", self.strata, f"{suffix}[{{}}]", positive)
 
     def place_knots(self, spells: Spells, knots: Knots, stored: Knots) -> Array:
-        raise NotImplementedError
+        if knots is not None:
+            raise FormulaError("Only the spline and piecewise baselines take `knots`.")
+        return np.array([self.first, self.last])
 
     def declare(self, spells: Spells, centre: Named) -> None:
         self.log_baseline = self.parameter("log_baseline")
@@ -243,11 +245,6 @@ class Exponential(Baseline):
 
     panels, default_nodes = 3, 8  # without knots, few panels of many nodes are the cheapest
 
-    def place_knots(self, spells: Spells, knots: Knots, stored: Knots) -> Array:
-        if knots is not None:
-            raise FormulaError("Only the spline and piecewise baselines take `knots`.")
-        return np.array([self.first, self.last])
-
     def declare(self, spells: Spells, centre: Named) -> None:
         super().declare(spells, centre)
         self.intercept = self.parameter("intercept")
@@ -329,8 +326,8 @@ class Gompertz(Exponential):
         (shape,), span = self.shapes, self.last - self.first
         sd = 2 * WEAK_SD / span
         information = len(event_strata) / self.count * span**2 / 12
-        scales = (hyperparameter(f"{shape.name}_scale", x) for x in (sd, information))
-        priors.add(shape, f"Normal(0, {sd:.3g})", PartlyCentredNormal, *scales)
+        scale = hyperparameter(f"{shape.name}_scale", sd)
+        priors.add(shape, f"Normal(0, {sd:.3g})", partly_centred, scale, information)
         super().add_parameters(priors, spells, event_strata)
 
     def time_terms(self, clock: Any, after_zero: Any) -> list[Any]:

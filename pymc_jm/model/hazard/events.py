@@ -24,9 +24,8 @@ from pymc_jm.model.hazard.associations import Feature, Links, Value
 from pymc_jm.model.hazard.baselines import BASELINES
 from pymc_jm.model.hazard.hazard_terms import Associations
 from pymc_jm.model.hazard.panels import Panels, hazard_sums
-from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter, listed
+from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter, listed, partly_centred
 from pymc_jm.ops.columns import ONE, Column, prefixed
-from pymc_jm.ops.whitened import PartlyCentredNormal
 
 MAX_STRATA = 100
 
@@ -56,11 +55,9 @@ class EventModel:
         self.spells = spells = kind.with_clock(spells)
 
         # One row for each stretch of constant covariates fixes levels, centring and priors.
-        changes = cohort.changes(self.cohort_columns)
-        source, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
-        at = SubjectTimes(cohort, spells.subject[source], stop, held_at=(start + stop) / 2)
+        at, source = self._stretches(cohort, spells)
         self.rows = rows = spells.rows[source].with_frame(self._frame(at, spells, source))
-        self.ends_in_event = spells.happened[source] & (stop == spells.stop[source])
+        self.ends_in_event = spells.happened[source] & (at.time == spells.stop[source])
         reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
         splines = chosen.get("splines", {})
         self.design = Design(formula.terms.fixed, rows, splines, reach)
@@ -68,18 +65,12 @@ class EventModel:
         self._own_designs = [self.design, *self.clustered.designs]
         self._time_terms = TimeTerms(self._own_designs, cohort.time, cohort.end.max())
         self.strata = pd.Index(sorted(as_labels(rows.frame, formula.strata).unique()))
-        if len(self.strata) > MAX_STRATA:
-            raise DataError(
-                f"{name!r} has {len(self.strata)} strata; at most {MAX_STRATA} are supported."
-            )
-        centre = {**chosen.get("centre", {}), **options.centre}
-        self.baseline = BASELINES[options.baseline](
-            name,
-            spells.from_zero() if from_zero else spells.on_clock,
-            options.knots,
-            {f"{name}_stratum": self.strata} if formula.strata else {},
-            {**chosen, "centre": centre},
-        )
+        if (count := len(self.strata)) > MAX_STRATA:
+            raise DataError(f"{name!r} has {count} strata; at most {MAX_STRATA} are supported.")
+        chosen = {**chosen, "centre": {**chosen.get("centre", {}), **options.centre}}
+        spanned = spells.from_zero() if from_zero else spells.on_clock
+        strata = {f"{name}_stratum": self.strata} if formula.strata else {}
+        self.baseline = BASELINES[options.baseline](name, spanned, options.knots, strata, chosen)
         self.nodes = options.nodes or self.baseline.default_nodes
 
         self.associations = Associations(formula, self.design, links, at, self.ends_in_event, chosen)
@@ -90,9 +81,11 @@ class EventModel:
         self.alpha = Parameter(f"{name}_alpha", {f"{name}_association": [t.label for t in self.terms]})
         self.coefficients = [parameter for parameter in (self.gamma, self.alpha) if parameter.size]
         self._labels = [*self.gamma.labels, *self.alpha.labels]
-        self.centre = self._choose_centre(centre)
+        self.centre = self._choose_centre(chosen["centre"])
         self._refuse_confounded()
+        self._lay_out_terms()
 
+    def _lay_out_terms(self) -> None:
         # Linear terms are sums of columns, which read the vector theta: 1, and then these parameters.
         self._linear = [term.features[0] for term in self.terms if term.is_linear]
         read = {p.name: p for f in self._linear if isinstance(f, Value) for p in f.trajectory.parameters}
@@ -124,6 +117,12 @@ class EventModel:
         """Those of the status that are not times, as `years` is in `dead & years < 10`."""
         times = column_names(self.formula.start, self.formula.stop)
         return [column for column in column_names(self.formula.status) if column not in times]
+
+    def _stretches(self, cohort: Cohort, spells: Spells) -> tuple[SubjectTimes, np.ndarray]:
+        """The end of each stretch of constant covariates, and its spell."""
+        changes = cohort.changes(self.cohort_columns)
+        source, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
+        return SubjectTimes(cohort, spells.subject[source], stop, held_at=(start + stop) / 2), source
 
     def _frame(self, at: SubjectTimes, spells: Spells, source: np.ndarray) -> pd.DataFrame:
         """The formula's columns at times that lie in the spells `source`."""
@@ -160,13 +159,13 @@ class EventModel:
         labels = ["the baseline hazard"] * len(self.strata) + self._labels
         refuse_collinear(columns, labels, f"the hazard of {self.name!r}")
 
-    def add_parameters(self, priors: Priors, cohort: Cohort) -> None:
+    def add_parameters(self, priors: Priors) -> None:
         values = pm.modelcontext(None).named_vars
         if self.terms:
             self._add_alpha(priors)
         if self.covariates:
             self._add_gamma(priors, values)
-        self.clustered.add_parameters(priors, cohort, self.ends_in_event, 1.0)
+        self.clustered.add_parameters(priors, self.ends_in_event, 1.0)
         event_strata = self._stratum(self.rows.frame)[self.ends_in_event]
         self.baseline.add_parameters(priors, self.spells, event_strata)
         self.baseline.add_derived(values, self.centring(values))
@@ -182,9 +181,8 @@ class EventModel:
             raise FormulaError(f"Give {name!r} a prior or `shrinkage`, not both.")
         variance, events = np.diagonal(covariance), self.spells.happened.sum()
         sd = self._shrinkage(priors, events) * hyperparameter(f"{name}_unit", variance**-0.5)
-        information = hyperparameter(f"{name}_information", events * variance)
         text = f"Normal: 0, SD by {self.options.shrinkage}, per SD of each term"
-        priors.add(self.alpha, text, PartlyCentredNormal, sd, information)
+        priors.add(self.alpha, text, partly_centred, sd, events * variance)
         priors.details[name] = f", which are {listed(np.sqrt(variance))}"
 
     def _shrinkage(self, priors: Priors, events: int) -> Any:
@@ -201,7 +199,8 @@ class EventModel:
 
     def _add_gamma(self, priors: Priors, values: Named) -> None:
         w = self.w - self.w.mean(axis=0)
-        root, mean = whitening(w), hyperparameter("zeros", np.zeros(w.shape[1]))
+        root = whitening(w)
+        mean = hyperparameter("zeros", np.zeros(len(root)))
         if any(np.ptp(self.design.matrix[:, term.column]) for term in self.terms):
             # Beside value(m):x, the effect of x is at m = 0. Centre its prior at a typical m instead.
             slopes = root @ (w @ root).T @ self.associations.term_levels / len(w)
@@ -222,8 +221,7 @@ class EventModel:
         changes, last = cohort.changes(self.cohort_columns), spells.stop.max(initial=0)
 
         def rows() -> tuple[np.ndarray, pd.DataFrame]:
-            spell, start, stop = cut(spells.subject, spells.start, spells.stop, changes, [])
-            at = SubjectTimes(cohort, spells.subject[spell], stop, held_at=(start + stop) / 2)
+            at, spell = self._stretches(cohort, spells)
             return at.subject, self._frame(at, spells, spell)
 
         breaks = Breaks(changes) | self._time_terms.breaks(cohort, rows, last)
@@ -240,7 +238,8 @@ class EventModel:
             at = SubjectTimes(cohort, spells.subject[spell], time, time)
             return self._stratum(cohort.in_force(self._frame(at, spells, spell), at.subject, time))
 
-        nodes, breaks = self.nodes * refinement, self.breaks(cohort, spells)
+        nodes = self.nodes * refinement
+        breaks = self.breaks(cohort, spells)
         width = len(self.design.labels) + sum(d.shape[1] for d in self.associations.designs.values())
         panels = Panels(self.baseline, spells, nodes, breaks, stratum=stratum, columns=width)
         spell, held_at = np.tile(panels.spell, nodes), np.tile(panels.held_at, nodes)

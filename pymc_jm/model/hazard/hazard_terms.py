@@ -18,16 +18,8 @@ from pymc_jm.formulas.expressions import columns_of, evaluating, value_of
 from pymc_jm.formulas.grammar import Call, Tree, is_call, walk
 from pymc_jm.formulas.syntax import EventFormula
 from pymc_jm.ml.integration.quadrature import sobol
-from pymc_jm.model.hazard.associations import (
-    ASSOCIATIONS,
-    Factor,
-    Feature,
-    Links,
-    RandomEffect,
-    Rate,
-    Value,
-    Values,
-)
+from pymc_jm.model.hazard import associations as kinds
+from pymc_jm.model.hazard.associations import ASSOCIATIONS, Factor, Feature, Links, Values
 
 MAX_BASES = 10
 MAX_TERMS = 200
@@ -81,18 +73,17 @@ class Associations:
             for label, association in formula.associations.items()
         }
         features = [factor.features[0] for own in factors.values() for factor in own]
-        self.effects = {f.index: f for f in features if isinstance(f, RandomEffect)}
-        self.of_trajectories = [f for f in features if isinstance(f, Value)]
+        self.effects = {f.index: f for f in features if isinstance(f, kinds.RandomEffect)}
+        self.of_trajectories = [f for f in features if isinstance(f, kinds.Value)]
         features = [*self.effects.values(), *self.of_trajectories]
         self.designs: dict[Feature, np.ndarray] = {f: f.design(at) for f in features}
         self.sizes = {f: f.rough_size(rows, is_event) for f, rows in self.designs.items()}
-        rates = {f.association.label: self.sizes[f].mean for f in features if isinstance(f, Rate)}
+        rates = {f.association.label: self.sizes[f].mean for f in features if isinstance(f, kinds.Rate)}
         self._rates = chosen.get("rates", rates)
         self.levels = {f: f.levels(at.time, self._rates) for f in features}
         self._sample = self._plausible_values()
-        factors |= {
-            label: self._transformed(label, call, factors) for label, call in formula.transforms.items()
-        }
+        for label, call in formula.transforms.items():
+            factors[label] = self._transformed(label, call, factors)
         self.covariates, self.terms = _sort_columns(design, factors)
         self._modifiers = design.matrix[:, [term.column for term in self.terms]]
         with np.errstate(all="ignore"):
@@ -104,6 +95,9 @@ class Associations:
                     "itself, as in `log(y) ~ ...`."
                 )
 
+    def _from_scores(self, scores: Values) -> dict[Feature, np.ndarray]:
+        return {f: self.levels[f].mean() + self.sizes[f].spread * z for f, z in scores.items()}
+
     def _plausible_values(self) -> dict[Feature, np.ndarray]:
         """Normal values of the features, at which nonlinear terms show their rough size.
 
@@ -112,7 +106,7 @@ class Associations:
         """
         nodes = sobol(max(len(self.sizes), 1), SAMPLE).nodes[..., 0].T
         normal = dict(zip(self.sizes, nodes, strict=False))
-        sample = {f: self.levels[f].mean() + self.sizes[f].spread * z for f, z in normal.items()}
+        sample = self._from_scores(normal)
         for marker in self._markers:
             if shared := [self.effects[k] for k in marker.mean.effects.tolist() if k in self.effects]:
                 root = np.linalg.cholesky(marker.mean.variation.covariance)
@@ -132,10 +126,7 @@ class Associations:
         values: dict[Feature, np.ndarray] = {f: b[index] for index, f in self.effects.items()}
         for feature in self.of_trajectories:
             values[feature] = (self.designs[feature] * coefficients[feature.trajectory]).sum(axis=1)
-        plausible = {
-            f: self.levels[f].mean() + self.sizes[f].spread * (x - x.mean()) / (x.std() or 1)
-            for f, x in values.items()
-        }
+        plausible = self._from_scores({f: (x - x.mean()) / (x.std() or 1) for f, x in values.items()})
         with np.errstate(all="ignore"):
             terms = [term(values if term.is_linear else plausible) for term in self.terms]
             return np.nan_to_num(np.transpose(terms) * self._modifiers)

@@ -21,7 +21,7 @@ from pymc_jm.formulas.families import RESIDUAL_SD, Family, Gaussian, families
 from pymc_jm.formulas.options import check_choice
 from pymc_jm.formulas.syntax import MarkerFormula
 from pymc_jm.model.clusters import Clusters
-from pymc_jm.model.longitudinal.predictors import LinearPredictor
+from pymc_jm.model.longitudinal.predictors import LinearPredictor, Scale
 from pymc_jm.model.priors import Parameter, Priors, allows, check_distribution, hyperparameter
 
 LIMITS = "lower", "upper"
@@ -82,29 +82,15 @@ class MarkerModel:
         working = family.working(shares) if family.working else level + spread * standardised
         offset = by_row.get("offset", 0.0)
 
-        predictor = partial(LinearPredictor, rows=rows, cohort=cohort, clusters=clusters)
-        self.mean = predictor(
-            name,
-            formula.mean,
-            first_effect=first_effect,
-            level=level - np.mean(offset),
-            spread=spread,
-            working=working - offset,
-            chosen=choices.get(name, {}),
-        )
+        predictor = partial(LinearPredictor, rows, cohort, clusters, choices)
+        scale = Scale(level - np.mean(offset), spread, working - offset)
+        self.mean = predictor(name, formula.mean, first_effect, scale)
         self.log_sigma = None
         if formula.sigma:
             rough, sigma_name = self.mean.variation, f"{name}_log_sigma"
-            chosen = choices.get(sigma_name, {})
-            self.log_sigma = predictor(
-                sigma_name,
-                formula.sigma,
-                first_effect=first_effect + len(self.mean.effects),
-                level=chosen.get("level", np.log(rough.sigma)),
-                spread=0.5,
-                working=np.log(np.abs(rough.residuals) + rough.sigma / 100),
-                chosen=chosen,
-            )
+            level = choices.get(sigma_name, {}).get("level", np.log(rough.sigma))
+            scale = Scale(level, 0.5, np.log(np.abs(rough.residuals) + rough.sigma / 100))
+            self.log_sigma = predictor(sigma_name, formula.sigma, self.mean.effects[-1] + 1, scale)
         self.predictors = [self.mean, *filter(None, [self.log_sigma])]
         arguments = [p for p in family.parameters if p != "sigma" or not formula.sigma]
         self.family_parameters = {argument: self._parameter(argument) for argument in arguments}
@@ -122,9 +108,9 @@ class MarkerModel:
         coords = self.family.coords(self.name, self.response_levels)
         return Parameter(name, coords, f"{argument}[{{}}]", positive)
 
-    def add_parameters(self, priors: Priors, cohort: Cohort) -> None:
+    def add_parameters(self, priors: Priors) -> None:
         for predictor in self.predictors:
-            predictor.add_parameters(priors, cohort)
+            predictor.add_parameters(priors)
         for argument, parameter in self.family_parameters.items():
             name, default = parameter.name, self.family.parameters[argument]
             if default is RESIDUAL_SD:
@@ -178,7 +164,8 @@ class MarkerModel:
         values = evaluate(response, rows.frame, self.response_state)
         if self.response_levels:
             values = pd.Index(self.response_levels).get_indexer(values)
-        y, by_row = rows.numbers(values, response), self.by_row(rows)
+        y = rows.numbers(values, response)
+        by_row = self.by_row(rows)
         support = self.response_levels or self.family.support
         rows.refuse(
             ~self.family.allows(y),

@@ -1,8 +1,8 @@
 """A trajectory that is linear in its parameters: a marker's own, or that of its log residual SD."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,36 +19,40 @@ from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
 from pymc_jm.ops.columns import ONE, Column, linear_sums, stacked
 
 
+class Scale(NamedTuple):
+    """A trajectory's rough size, for default priors and centring."""
+
+    level: float
+    spread: float
+    working: np.ndarray  # the measurements, on roughly its scale
+
+
 class LinearPredictor:
     """X beta + Z b + any cluster's effects, as a function of the parameters, the effects and time.
 
     Any trajectory is called on the `arrays` of some rows. A linear one also has a `design`, with the
     columns of all three side by side, from which Gaussian markers and hazards take a faster path.
-
-    `level` and `spread` are its rough size, for default priors and centring, and `working` the
-    measurements on roughly its scale. `chosen` is what a stored result holds of `choices`.
+    `stored` is what a result holds of `choices`, by submodel.
     """
 
     def __init__(
         self,
-        name: str,
-        terms: Terms,
         rows: Table,
         cohort: Cohort,
         clusters: Clusters,
-        *,
+        stored: Named,
+        name: str,
+        terms: Terms,
         first_effect: int,
-        level: float,
-        spread: float,
-        working: np.ndarray,
-        chosen: Mapping[str, Any],
+        scale: Scale,
     ) -> None:
-        self.name, self.terms, self.level, self.spread = name, terms, level, spread
-        self.clusters, self.subject, self._working = clusters, rows.subject, working
+        self.name, self.terms, self.clusters, self.subject = name, terms, clusters, rows.subject
+        self.level, self.spread, self._working = scale
+        self.time = rows.frame[cohort.time].to_numpy()
         # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
-        self.time, self.span = rows.frame[cohort.time].to_numpy(), cohort.end.max()
+        self.span = cohort.end.max()
         reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, self.span]})
-        splines = chosen.get("splines", {})
+        splines = stored.get(name, {}).get("splines", {})
         self.fixed = Design(terms.fixed, rows, splines, reach)
         self.random = [Design(term.terms, rows, splines, reach) for term in terms.random]
         self.clustered = ClusterEffects(name, terms.clustered, rows, clusters, splines)
@@ -65,14 +69,14 @@ class LinearPredictor:
         self.beta = Parameter(f"{name}_beta", {f"{name}_term": self.fixed.labels})
         self.parameters = [self.beta, *self.clustered.parameters]
 
-    def add_parameters(self, priors: Priors, cohort: Cohort) -> None:
+    def add_parameters(self, priors: Priors) -> None:
         root = whitening(self.x)
         flat = hyperparameter(f"{self.beta.name}_mean", root @ (self.x @ root).mean(axis=0) * self.level)
         text = f"Normal: flat at {self.level:.3g}, SD {5 * self.spread:.3g} per orthonormal term"
         priors.normal(self.beta, text, flat, self.spread * root, 5)
         # Each subject says about as much as one measurement of typical spread.
         weights = 1 / np.bincount(self.subject)[self.subject] / self.spread**2
-        self.clustered.add_parameters(priors, cohort, weights, self.spread)
+        self.clustered.add_parameters(priors, weights, self.spread)
 
     def __call__(self, values: Named, b: Any, data: Named, prefix: str = "") -> Any:
         """The trajectory as (node, row): a graph for graphs, and an array for arrays."""
@@ -102,8 +106,9 @@ class LinearPredictor:
         In a correlated term, the intercept of c is at the median of subjects' first visits, and each
         later column has what the earlier ones explain taken out.
         """
-        is_first, blocks = np.diff(self.subject, prepend=-1) != 0, [np.eye(0)]
+        is_first = np.diff(self.subject, prepend=-1) != 0
         is_anchor = is_first & (self.time == np.quantile(self.time[is_first], 0.5, method="lower"))
+        blocks = [np.eye(0)]
         for term, design in zip(self.terms.random, self.random, strict=True):
             blocks.append(axes := np.eye(len(design.labels)))
             if term.correlated and design.labels[0] == "Intercept" and len(axes) > 1:

@@ -50,10 +50,7 @@ def _describe_marker(marker: MarkerModel) -> dict[str, Any]:
         "response": {"levels": marker.response_levels, "transforms": marker.response_state},
         **_describe_predictor(marker.mean),
         **_given(sigma=marker.log_sigma and _describe_predictor(marker.log_sigma)),
-        **{
-            option: _tight(label(parse(expression)))
-            for option, expression in marker.formula.by_row.items()
-        },
+        **{option: _tight(label(parse(text))) for option, text in marker.formula.by_row.items()},
         "data": {"rows": len(marker.y), "mean": stable_mean(marker.y), "sd": marker.y.std()},
     }
 

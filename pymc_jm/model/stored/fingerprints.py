@@ -91,12 +91,10 @@ def of_additions(model: pm.Model, own: Collection[str]) -> dict[str, list[float]
     added = [v for v in model.basic_RVs + model.potentials if v.name not in own]
     if not added:
         return {}
-    shapes = {
-        rv: [len(model.coords[d]) for d in model.named_vars_to_dims.get(rv.name, ())]
-        for rv in model.free_RVs
-        if rv.name in own
-    }
-    natural = {rv: _arbitrary(rv.name, tuple(shape)) for rv, shape in shapes.items()}
+    natural = {}
+    for rv in (rv for rv in model.free_RVs if rv.name in own):
+        dims = model.named_vars_to_dims.get(rv.name, ())
+        natural[rv] = _arbitrary(rv.name, tuple(len(model.coords[dim]) for dim in dims))
     with pytensor.config.change_flags(mode="FAST_COMPILE"), np.errstate(all="ignore"):
         point = make_initial_point_fn(model=model, overrides=natural)(0)
     for rv in model.free_RVs:
@@ -105,10 +103,8 @@ def of_additions(model: pm.Model, own: Collection[str]) -> dict[str, list[float]
             point[name] = point[name] + _arbitrary(rv.name, point[name].shape)
     factors = factors_of(model, added)
     terms = point_function(model, [factor.terms for factor in factors])(point)
-    return {
-        f.source.name: _storable(np.array([x.sum(), x.size]))
-        for f, x in zip(factors, terms, strict=True)
-    }
+    names = [factor.source.name for factor in factors]
+    return {name: _storable(np.array([x.sum(), x.size])) for name, x in zip(names, terms, strict=True)}
 
 
 def _storable(values: Array) -> list[float]:

@@ -116,5 +116,11 @@ class Report:
 
 
 def report(idata: xr.DataTree, var_names: Sequence[str] | None = None) -> Report:
-    """Diagnose any PyMC run. By default, variables per subject or over 100 elements are left out."""
+    """Diagnose any PyMC run. By default, variables per subject or over 100 elements are left out.
+
+    Returns
+    -------
+    Report
+        It prints its verdict and tables, and `save` writes them as a page.
+    """
     return Report(idata, var_names)

@@ -11,8 +11,7 @@ from pymc_jm.errors import FormulaError
 from pymc_jm.formulas.options import check_choice
 from pymc_jm.model.priors import Parameter
 from pymc_jm.model.specification import Specification
-
-type Values = dict[str, np.ndarray]
+from pymc_jm.prediction.curves import Values
 
 
 def posterior_draw(

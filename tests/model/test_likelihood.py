@@ -190,6 +190,11 @@ def test_gompertz_has_its_closed_form():
     expected = DIED * (a + c * stop) - (np.exp(a + c * stop) - np.exp(a + c * start)) / c
     np.testing.assert_allclose(log_density(model, point, "death_likelihood"), expected, rtol=1e-6)
 
+    # The prior of the stored coordinates, with the Jacobian.
+    shape, stored = v["death_shape"], point["death_shape_whitened__"]
+    prior = stats.norm.logpdf(shape, 0, 10 / (stop.max() - start.min())) + np.log(shape / stored)
+    np.testing.assert_allclose(log_density(model, point, "death_shape"), prior)
+
     # The usual parameters stand for the centred one.
     usual = {name: x for name, x in v.items() if name not in ("death_log_baseline", "death_intercept")}
     pd.testing.assert_frame_equal(*(model.simulate(x, random_seed=1).subjects for x in (v, usual)))

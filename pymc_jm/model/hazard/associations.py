@@ -5,6 +5,7 @@ also has a `design`, from which the hazard takes it faster.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from operator import or_
@@ -25,7 +26,7 @@ from pymc_jm.model.priors import Named
 from pymc_jm.ops.columns import ONE, Column, linear_sums, stacked
 
 type Array = np.ndarray
-type Feature = Value | RandomEffect
+type Feature = Functional | RandomEffect
 type Values = Mapping[Feature, Any]  # arrays or graphs
 
 MAX_HALF_LIVES = 200  # in the follow-up
@@ -57,8 +58,8 @@ class Size(NamedTuple):
     between: float  # subjects at one time, which is what a baseline hazard cannot stand in for
 
 
-class Value:
-    """m(t), for a trajectory m. The other features of a trajectory each change `of_trajectory`."""
+class Functional(ABC):
+    """A feature that is a linear functional of a trajectory, such as its value, slope or area."""
 
     options: tuple[str, ...] = ("lag",)
 
@@ -84,8 +85,9 @@ class Value:
         breaks = self.trajectory.breaks(at.cohort, at.time.max(initial=0))  # or refuses a factor of time
         return self.of_trajectory(at, breaks) if len(at.time) else self.trajectory.design(at)
 
+    @abstractmethod
     def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
-        return self.trajectory.design(at)
+        """The design, at times from which any lag has been taken."""
 
     def columns(self, design: Array, starts: Mapping[str, int], factor: int) -> Iterator[Column]:
         return self.trajectory.columns(design, starts[self.trajectory.beta.name], factor)
@@ -113,6 +115,11 @@ class Value:
         return np.full_like(time, self.trajectory.level)
 
 
+class Value(Functional):
+    def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
+        return self.trajectory.design(at)
+
+
 class ResidualSD(Value):
     @classmethod
     def factors(cls, association: Association, links: Links) -> list[Factor]:
@@ -123,7 +130,7 @@ class ResidualSD(Value):
         return [Factor(label, (feature,), lambda values: np.exp(values[feature]))]
 
 
-class Rate(Value):
+class Rate(Functional):
     """A feature in which the trajectory's level cancels."""
 
     def levels(self, time: Array, rates: Mapping[str, float]) -> Array:
@@ -164,7 +171,7 @@ class Acceleration(Rate):
         return np.where(is_noise, 0, bend) / step[:, None] ** 2
 
 
-class Area(Value):
+class Area(Functional):
     options = "lag", "window", "half_life"
 
     def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
@@ -198,7 +205,7 @@ class Area(Value):
         return self.trajectory.level * np.clip(time - own.lag, 0, longest)
 
 
-class Average(Value):
+class Average(Functional):
     options = "lag", "window"
 
     def of_trajectory(self, at: SubjectTimes, breaks: Breaks) -> Array:
@@ -211,7 +218,7 @@ class Average(Value):
 
 
 class RandomEffect:
-    """Column `index` of b, whose SD is roughly `sd`. It has the methods of a `Value`."""
+    """Column `index` of b, whose SD is roughly `sd`. It has the methods of a `Functional`."""
 
     options: tuple[str, ...] = ()
 

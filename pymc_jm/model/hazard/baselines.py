@@ -325,9 +325,9 @@ class Gompertz(Exponential):
         # The prior is that of a spline's trend. The sampler's unit too follows the unit of time.
         (shape,), span = self.shapes, self.last - self.first
         sd = 2 * WEAK_SD / span
-        information = len(event_strata) / self.count * span**2 / 12
+        events = np.bincount(event_strata, minlength=self.count).reshape(shape.shape)
         scale = hyperparameter(f"{shape.name}_scale", sd)
-        priors.add(shape, f"Normal(0, {sd:.3g})", partly_centred, scale, information)
+        priors.add(shape, f"Normal(0, {sd:.3g})", partly_centred, scale, events * span**2 / 12)
         super().add_parameters(priors, spells, event_strata)
 
     def time_terms(self, clock: Any, after_zero: Any) -> list[Any]:

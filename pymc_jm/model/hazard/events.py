@@ -20,7 +20,7 @@ from pymc_jm.formulas.expressions import column_names
 from pymc_jm.formulas.families import stable_mean
 from pymc_jm.formulas.options import check_choice, check_kind, check_nodes
 from pymc_jm.model.clusters import ClusterEffects
-from pymc_jm.model.hazard.associations import Feature, Links, Value
+from pymc_jm.model.hazard.associations import Feature, Links
 from pymc_jm.model.hazard.baselines import BASELINES
 from pymc_jm.model.hazard.hazard_terms import Associations
 from pymc_jm.model.hazard.panels import Panels, hazard_sums
@@ -88,7 +88,8 @@ class EventModel:
     def _lay_out_terms(self) -> None:
         # Linear terms are sums of columns, which read the vector theta: 1, and then these parameters.
         self._linear = [term.features[0] for term in self.terms if term.is_linear]
-        read = {p.name: p for f in self._linear if isinstance(f, Value) for p in f.trajectory.parameters}
+        trajectories = [f.trajectory for f in self.associations.of_trajectories if f in self._linear]
+        read = {p.name: p for trajectory in trajectories for p in trajectory.parameters}
         self._theta = [*read.values(), *self.coefficients, *self.clustered.parameters]
         *starts, self._theta_size = np.cumsum([1, *(p.size for p in self._theta)]).tolist()
         self._starts = {p.name: start for p, start in zip(self._theta, starts, strict=True)}

@@ -74,7 +74,7 @@ class Associations:
         }
         features = [factor.features[0] for own in factors.values() for factor in own]
         self.effects = {f.index: f for f in features if isinstance(f, kinds.RandomEffect)}
-        self.of_trajectories = [f for f in features if isinstance(f, kinds.Value)]
+        self.of_trajectories = [f for f in features if isinstance(f, kinds.Functional)]
         features = [*self.effects.values(), *self.of_trajectories]
         self.designs: dict[Feature, np.ndarray] = {f: f.design(at) for f in features}
         self.sizes = {f: f.rough_size(rows, is_event) for f, rows in self.designs.items()}

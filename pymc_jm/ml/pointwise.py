@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 from rich.progress import track
 
-from pymc_jm.density.carry import with_noise_shares
 from pymc_jm.errors import ConvergenceWarning, ModelError, ResultError, warn
 from pymc_jm.ml.integration.integral import Integral, discrepancy
 from pymc_jm.ml.integration.quadrature import Quadrature, Rule
@@ -39,8 +38,6 @@ def _plan(
     xs = np.array([locate(draw) for draw in range(0, length, stride)])
     middle = np.median(xs, axis=0)
     integral.adapt(middle, rules[0])
-    target = integral.target
-    target.approximation = with_noise_shares(target, target.approximation, xs)
     reach = np.nan_to_num(np.abs(xs - middle) / xs.std(axis=0)).max(axis=1)
     furthest = np.argsort(reach)[-CHECKED_DRAWS:] * stride
 

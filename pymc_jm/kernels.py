@@ -62,7 +62,8 @@ class GaussianMarker:
             raise DataError("`y` must be a vector, and `x` and `z` matrices with a row for each value.")
         order = np.argsort(who := _positions(subject, subjects), kind="stable")
         short = compress(np.hstack([x, z])[order], y[order], who[order], subjects)
-        self._fixed, self._shape = x.shape[1], (subjects, z.shape[1])
+        self._fixed = x.shape[1]
+        self._shape = (subjects, z.shape[1])
         short_x, short_z = np.split(short.design.T, [self._fixed])
         columns = [Column(values, ONE, 1 + j) for j, values in enumerate(short_x)]
         columns += [Column(values, ONE, effect=j) for j, values in enumerate(short_z)]
@@ -113,7 +114,8 @@ class RelativeRisk:
         is_ordered = (start >= 0) & np.where(happened, start < stop, start <= stop)
         if stop.ndim != 1 or not (is_ordered & np.isin(happened, (0, 1))).all():
             raise DataError("Each subject needs 0 <= start < stop and `happened` 0 or 1.")
-        self._count, everyone = len(stop), pd.RangeIndex(len(stop))
+        self._count = len(stop)
+        everyone = pd.RangeIndex(len(stop))
         rows = Table("subjects", pd.DataFrame(index=everyone), everyone.to_numpy(), everyone)
         events = {"event": Spells(rows, start, stop, happened > 0)}
         if not isinstance(baseline, RelativeRisk):
@@ -121,7 +123,8 @@ class RelativeRisk:
             if not happened.any():
                 raise DataError("`happened` is never 1. For new subjects, give the fitted `baseline`.")
             self._grouping = find_grouping(events, events, len(stop)) if ties == "auto" else Grouping()
-            kind, spells = BASELINES[baseline], self._grouping.applied(events, len(stop))["event"]
+            kind = BASELINES[baseline]
+            spells = self._grouping.applied(events, len(stop))["event"]
             self._baseline = kind("event", spells, knots, {}, {"centre": {"time": kind.neutral_time}})
             self._nodes = nodes or kind.default_nodes
         elif knots is None and stop.max() <= baseline._baseline.last * (1 + ROUNDING):
@@ -133,7 +136,9 @@ class RelativeRisk:
         windows = Windows([spells], len(stop), 1)
         pieces, group = windows.split(spells)
         panels = Panels(self._baseline, pieces, self._nodes)
-        self.size, self.times, self.subject = self._baseline.size, panels.times, panels.subject
+        self.size = self._baseline.size
+        self.times = panels.times
+        self.subject = panels.subject
         line = [Column(np.ones(self.times.shape), ONE, effect=0), Column(self.times, ONE, effect=1)]
         arrays = panels.arrays(line, 1, panels.stretch_subject[None], group, windows.groups)
         self._arrays = shared("hazard", arrays)

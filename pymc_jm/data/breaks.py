@@ -75,7 +75,8 @@ class TimeTerms:
 
     def breaks(self, cohort: Cohort, rows: Rows, last: float) -> Breaks:
         """Up to `last` at least. `rows` gives subjects, and each set of covariates that they have."""
-        breaks, scenario = self._breaks(rows, last), cohort.scenario
+        breaks = self._breaks(rows, last)
+        scenario = cohort.scenario
         if scenario is None:
             return breaks
 
@@ -161,7 +162,8 @@ def _ends_of_smooth(
         row, start, stop, size = (array[is_rough] for array in (row, start, stop, size))
         # An evaluation has a fixed cost, so few rows try many ends at once.
         sections = max(2, 32 // len(row))
-        end, width = start, stop - start
+        end = start
+        width = stop - start
         while width.max() > 1e-14 * span:
             width = width / sections
             candidates = end[:, None] + width[:, None] * np.arange(1, sections)

@@ -28,7 +28,8 @@ class Design:
     def __init__(
         self, terms: str, rows: Table, splines: Mapping[str, dict], reach: pd.DataFrame | None = None
     ) -> None:
-        self.terms, self._columns = terms, column_names(terms)
+        self.terms = terms
+        self._columns = column_names(terms)
         tree = parse(terms)
         self.factors = {label(factor): factor for factor in factors_in(tree)}
         frame = rows.frame[self._columns].copy()
@@ -41,7 +42,8 @@ class Design:
             self._refuse_oversized(formula, values)
             spec = ModelSpec(formula=formula, output="numpy", na_action="ignore")
             fitted = spec.get_model_matrix(_no_columns(frame), context=values)
-        self.spec, self.matrix = fitted.model_spec, np.asarray(fitted, dtype=float)
+        self.spec = fitted.model_spec
+        self.matrix = np.asarray(fitted, dtype=float)
         self.labels = list(self.spec.column_names)
         if not 0 < len(self.labels) <= MAX_COLUMNS:
             raise FormulaError(f"`{terms}` gives {len(self.labels)} columns; 1 to {MAX_COLUMNS} work.")

@@ -35,7 +35,8 @@ class EventKind:
         return "", self.name
 
     def read(self, rows: Table) -> Spells:
-        name, formula, remedy = self.name, self.formula, "Correct the times."
+        name, formula = self.name, self.formula
+        remedy = "Correct the times."
         rows.require(column for column in formula.outcome if column not in formula.may_be_missing)
         spells = self.read_outcome(rows, _times(rows, formula.start or "0"))
         start, stop = spells.start, spells.stop

@@ -144,7 +144,8 @@ class MultiState(EventProcess):
         for name in self.terminal:
             past[name] = past[name].between(past[name].start, past[name].stop)
         state = self.state_at(past, subjects.subject, landmark)
-        since, known = last_times(past, len(landmark)), {}
+        since = last_times(past, len(landmark))
+        known = {}
         for name, own in past.items():
             who = np.flatnonzero(state == self.moves[name][0])
             stays = self.kinds[name].steps(own, subjects, who, since[who], landmark[who])
@@ -157,8 +158,10 @@ def event_process(events: Mapping[str, Event], formulas: Mapping[str, EventFormu
         return MultiState({name: Transition(name, e, formulas[name]) for name, e in events.items()})
     kinds = {}
     for name, event in events.items():
-        once = IntervalCensored if formulas[name].earliest else EventKind
-        kinds[name] = (once if event.recurrent is None else Recurrent)(name, event, formulas[name])
+        kind = IntervalCensored if formulas[name].earliest else EventKind
+        if event.recurrent is not None:
+            kind = Recurrent
+        kinds[name] = kind(name, event, formulas[name])
     return EventProcess(kinds)
 
 

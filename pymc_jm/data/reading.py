@@ -64,7 +64,8 @@ class Tables:
 
     def copy_to_subjects(self, column: str, events: Iterable[str]) -> None:
         """Each subject's first value in the events' rows, unless the subjects have that column."""
-        first, listed = self.values_by_subject(column, events).first(), self.listed
+        first = self.values_by_subject(column, events).first()
+        listed = self.listed
         if len(first) and column not in listed.frame:
             listed.frame[column] = first.reindex(listed.subject).array
 
@@ -156,13 +157,15 @@ def read_cohort(
     markers: Collection[MarkerFormula], process: EventProcess, tables: Tables, time: str, drop_late: bool
 ) -> tuple[Cohort, dict[str, Spells], Table]:
     """The cohort, each event's spells, and the visit rows dropped for being after follow-up."""
-    events, visits = {name: kind.formula for name, kind in process.kinds.items()}, tables.raw["visits"]
+    events = {name: kind.formula for name, kind in process.kinds.items()}
+    visits = tables.raw["visits"]
     for column in sorted({c for name in process.transitions for c in events[name].predictors}):
         counts = tables.values_by_subject(column, process.transitions).nunique()
         if column not in visits.frame and (counts == 1).sum() == len(tables.ids):
             tables.copy_to_subjects(column, process.transitions)
     _check_formulas(markers, events, tables, time)
-    open_ends, listed = [c for event in events.values() for c in event.may_be_missing], tables.listed
+    open_ends = [c for event in events.values() for c in event.may_be_missing]
+    listed = tables.listed
     for column in open_ends:  # R writes an open end as missing or infinite
         listed.frame[column] = listed.frame[column].mask(listed.frame[column].isin([np.inf, -np.inf]))
 
@@ -179,7 +182,8 @@ def read_cohort(
 
     spells = {}
     for name, event in events.items():
-        rows, own = tables.intervals(name), [c for c in event.predictors if c != time]
+        rows = tables.intervals(name)
+        own = [c for c in event.predictors if c != time]
         if rows:
             rows = rows.cleaned([*event.outcome, *own])
             rows.require(rows.frame)

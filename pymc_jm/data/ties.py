@@ -38,7 +38,8 @@ class Grouping:
         return dict(events) | {name: self._applied(events[name], zero) for name in self.events}
 
     def _applied(self, spells: Spells, zero: Array) -> Spells:
-        zero, slack = zero[spells.subject], self.jitter + SAME * self.dates[-1]
+        zero = zero[spells.subject]
+        slack = self.jitter + SAME * self.dates[-1]
         date = np.searchsorted(self.dates, spells.stop - zero - slack)
         is_on_date = spells.happened & (np.r_[self.dates, np.inf][date] < spells.stop - zero + slack)
         earliest = np.maximum(zero + np.r_[self.opens, 0][date], spells.at_risk_since)
@@ -50,7 +51,8 @@ class Grouping:
             return times
         date = np.searchsorted(self.dates, times + SAME * self.dates[-1])
         opens = np.r_[self.opens, np.inf][date]
-        return np.where(opens < times * (1 + SAME), opens + self.jitter * (opens > 0), times)
+        start = np.where(opens > 0, opens + self.jitter, opens)
+        return np.where(opens < times * (1 + SAME), start, times)
 
 
 def find_grouping(events: ByEvent, candidates: Collection[str], subjects: int) -> Grouping:

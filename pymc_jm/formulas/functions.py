@@ -21,6 +21,7 @@ from pymc_jm.formulas.natural_spline import natural_spline
 MAX_RANGE = 10_000
 SPLINE_OPTIONS = {"knots": "knots", "Boundary.knots": "boundary", "intercept": "include_intercept"}
 AS_FACTOR = "C", "factor", "as.factor"
+PAIRED_WITH_LIST = "it pairs a column with a list of values. Use `%in%`."
 
 
 def is_labels(x: Any) -> bool:
@@ -49,7 +50,7 @@ def _of_numbers(function: Callable) -> Callable:
     def call(*arguments: Any, **keywords: Any) -> Any:
         has_list = any(isinstance(x, list) for x in arguments)
         if has_list and any(np.ndim(x) and not isinstance(x, list) for x in arguments):
-            raise TypeError("it pairs a column with a list of values. Use `%in%`.")
+            raise TypeError(PAIRED_WITH_LIST)
         result = function(*map(_number, arguments), **keywords)
         return result.tolist() if has_list else result
 
@@ -103,7 +104,7 @@ def _equal(left: Any, right: Any) -> Any:
         is_graph = isinstance(left, TensorVariable) or isinstance(right, TensorVariable)
         return _unless_missing(_of_numbers(pt.eq if is_graph else np.equal)(left, right), left, right)
     if isinstance(left, list) or isinstance(right, list):
-        raise TypeError("it pairs a column with a list of values. Use `%in%`.")
+        raise TypeError(PAIRED_WITH_LIST)
     return _unless_missing(np.asarray(_texts(left) == _texts(right))[()], left, right)
 
 
@@ -193,10 +194,14 @@ def _cut(
 ) -> pd.Series:
     if not isinstance(breaks, list) or options.keys() - {"include.lowest"}:
         raise TypeError("`cut` takes a list of `breaks`, and `labels`, `right` and `include.lowest`.")
-    x, edges = _number(x), np.sort(breaks)
+    x = _number(x)
+    edges = np.sort(breaks)
     codes = np.searchsorted(edges, x, "left" if right else "right") - 1
     if options.get("include.lowest"):
-        codes += (x == edges[0]) if right else -1 * (x == edges[-1])
+        if right:
+            codes += x == edges[0]
+        else:
+            codes -= x == edges[-1]
     if ((codes < 0) | (codes >= len(edges) - 1)).any():
         raise ValueError("some values lie outside its `breaks`. Use -Inf and Inf at the ends.")
     ends = "(]" if right else "[)"

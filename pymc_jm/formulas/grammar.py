@@ -196,7 +196,8 @@ def unparse(tree: Tree, write: Callable[[Name], str] = in_backticks) -> str:
         text = unparse(node, write)
         return f"({text})" if _precedence(node) < least or is_compared else text
 
-    function, own = tree.function, _precedence(tree)
+    function = tree.function
+    own = _precedence(tree)
     if own < len(LEVELS) and len(tree.arguments) == 1:
         return function + operand(tree.arguments[0], PRECEDENCE["u-"])
     if own < len(LEVELS):

@@ -40,7 +40,8 @@ def _default_knots(x: np.ndarray, df: int | None, left: float, right: float) -> 
     df = 1 if df is None else df
     if df % 1 or not 1 <= df <= len(x):
         raise ValueError("`df` must be a whole number, from 1 to the number of rows.")
-    x, shares = x[(x >= left) & (x <= right)], np.arange(1, df) / df
+    x = x[(x >= left) & (x <= right)]
+    shares = np.arange(1, df) / df
     knots = np.quantile(x, shares)
     if len(inside := knots[(knots > left) & (knots < right)]):
         # R moves a knot on the boundary an eighth of the way to the next.

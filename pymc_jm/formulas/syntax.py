@@ -30,7 +30,8 @@ def normalised(formula: object, columns: Iterable[str]) -> str:
     def respelt(token: re.Match) -> str:
         return f"`{token[0]}`" if token[0] in awkward else RESPELT.get(token[0], token[0])
 
-    quoted, package = r"""`[^`]*`|'[^']*'|"[^"]*\"""", "(splines|survival|stats|base)::"
+    quoted = r"""`[^`]*`|'[^']*'|"[^"]*\""""
+    package = "(splines|survival|stats|base)::"
     return re.sub(rf"{quoted}|{package}|[^\W\d][\w.]*(\s*\()?|\^", respelt, formula)
 
 
@@ -227,7 +228,8 @@ class Association:
 
 
 def _parse_association(call: Call, options: Names, markers: Names, events: Names) -> Association:
-    kind, marker = call.function, ", ".join(map(grammar.label, call.arguments)).strip("'\"")
+    kind = call.function
+    marker = ", ".join(map(grammar.label, call.arguments)).strip("'\"")
     what, choices = ("event", events) if kind == "frailty" else ("marker", markers)
     check_choice(f"{what} in {kind}():", marker, choices)
     values = {}

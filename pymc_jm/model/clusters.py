@@ -21,7 +21,8 @@ class Clusters:
     """The levels of the one column that groups subjects, if there is one."""
 
     def __init__(self, terms: Iterable[RandomTerm], cohort: Cohort) -> None:
-        self.cohort, self.labels = cohort, pd.Index([])
+        self.cohort = cohort
+        self.labels = pd.Index([])
         self.columns = sorted({term.group for term in terms})
         if len(self.columns) > 1:
             raise FormulaError(f"Only one grouping above the subject is supported, not {self.columns}.")

@@ -114,7 +114,8 @@ def _partial_correlations(spec: Specification, priors: Priors) -> TensorVariable
     rows, columns = spec.correlated_pairs
     if not len(rows):
         return hyperparameter("no_pairs", np.zeros(0))
-    eta, labels = 2.0, spec.effect_labels
+    eta = 2.0
+    labels = spec.effect_labels
     if (given := priors.given.get(spec.random_corr.name)) is not None:
         if not isinstance(given.owner.op, LKJCorrRV):
             raise FormulaError("The prior of 'random_corr' must be `pm.LKJCorr.dist(n, eta)`.")

@@ -46,7 +46,8 @@ def _rise_together(left: Array, right: Array) -> bool:
 
 def _two_clocks(spec: Specification) -> Iterator[str]:
     """Visits that stop far from the end of follow-up, and yet go on longer when it is later."""
-    cohort, tables = spec.cohort, [spec.cohort.visits, spec.late_visits]
+    cohort = spec.cohort
+    tables = [cohort.visits, spec.late_visits]
     times = pd.concat([pd.Series(t.frame[cohort.time].to_numpy(), t.subject) for t in tables])
     first, last = times.groupby(level=0).min(), times.groupby(level=0).max()
     entry, end = spec.entry[last.index], cohort.end[last.index]
@@ -99,7 +100,8 @@ def _listed(values: Array) -> str:
 
 
 def _status_codes(event: EventModel, spec: Specification) -> Iterator[str]:
-    rows, formulas = event.spells.rows, [other.formula for other in spec.events.values()]
+    rows = event.spells.rows
+    formulas = [other.formula for other in spec.events.values()]
     comparisons = [pair for f in formulas if f.status for pair in compared_labels(parse(f.status))]
     named = {as_text(value) for _, values in comparisons for value in values}
     for column in event.status_columns:

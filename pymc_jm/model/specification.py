@@ -67,7 +67,8 @@ class Specification:
         effects_at: str,
         chosen: Mapping[str, Any],
     ) -> None:
-        self.refinement, submodels = 1, chosen.get("submodels", {})
+        self.refinement = 1
+        submodels = chosen.get("submodels", {})
         marker_options = _submodels(markers, Marker, "markers")
         event_options = _submodels(events, Event, "events")
         if both := marker_options.keys() & event_options.keys():
@@ -185,7 +186,8 @@ class Specification:
     @property
     def carried_back(self) -> dict[str, tuple[int, float]]:
         """By covariate: how many subjects have no value at entry, and for what share of the time."""
-        entry, end, found = self.entry, self.cohort.end, {}
+        entry, end = self.entry, self.cohort.end
+        found = {}
         for column in self.followed_covariates:
             history = self.cohort.history(column)
             unknown = history.time[np.searchsorted(history.subject, np.arange(len(end)))] - entry
@@ -203,11 +205,13 @@ class Specification:
         for marker in self.markers.values():
             common = 0 if correlate_markers else -1 - marker.mean.effects[0]
             for predictor in marker.predictors:
-                joins, remaining = True, predictor.effects
+                joins = True
+                remaining = predictor.effects
                 for term, design in zip(predictor.terms.random, predictor.random, strict=True):
                     own, remaining = np.split(remaining, [len(design.labels)])
                     if term.correlated:
-                        blocks[own], joins = common if joins else blocks[own[0]], False
+                        blocks[own] = common if joins else blocks[own[0]]
+                        joins = False
         return blocks
 
     @property
@@ -238,7 +242,8 @@ class Specification:
 
     def within_follow_up(self, times: Any, what: str) -> np.ndarray:
         """The times as a vector, unless they lie where the data say nothing about the hazard."""
-        times, last = np.atleast_1d(times), self.cohort.end.max()
+        times = np.atleast_1d(times)
+        last = self.cohort.end.max()
         if times.dtype.kind not in "iuf" or times.ndim > 1 or not len(times) or not (times >= 0).all():
             raise DataError(f"{what} must be numbers, from 0 to the last follow-up time, {last:g}.")
         if times.max() > last * (1 + ROUNDING):

@@ -61,7 +61,8 @@ def marker_terms(marker: MarkerModel, values: Named, b: TensorVariable, data: Na
     # Given stand-ins, PyMC cannot mistake the predictor's random variables for the measurement's.
     m, arguments = row_arguments(marker, values, b, data)
     stand_ins = {name: x.type() for name, x in arguments.items()}
-    distribution = marker.distribution(mean := m.type(), stand_ins)
+    mean = m.type()
+    distribution = marker.distribution(mean, stand_ins)
     by_row = pm.logp(distribution, data["y"].astype(distribution.dtype))
     actual = {mean: m} | {stand_ins[name]: x for name, x in arguments.items()}
     by_row = graph_replace(by_row, actual, strict=False)
@@ -101,7 +102,8 @@ def event_terms(spec: Specification, values: Named, b: Any, data: Mapping[str, N
     terms = {name: event.sums(values, b, data[name]) for name, event in spec.events.items()}
     stack = pt.stack if isinstance(b, TensorVariable) else np.stack
     for rivals in filter(spec.has_windows, spec.process.rivals):
-        sums, windows = stack([terms[name] for name in rivals]), data[rivals[0]]
+        sums = stack([terms[name] for name in rivals])
+        windows = data[rivals[0]]
         terms |= {name: terms[name][: b.shape[0]] for name in rivals}
         terms[rivals[0]] += WindowTerms().apply(sums, *(windows[field] for field in FIELDS))
     return terms

@@ -85,7 +85,8 @@ def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: i
     unit = np.where(design.any(axis=0), np.linalg.norm(design, axis=0), 1.0)
     most = np.clip(count.max(), 1, design.shape[1])
     short, short_y = np.zeros((most, subjects, design.shape[1])), np.zeros((most, subjects))
-    residual, rank = np.zeros(subjects), 1
+    residual = np.zeros(subjects)
+    rank = 1
     for visits in np.unique(count[count > 0]):
         who = np.flatnonzero(count == visits)
         rows = first[who, None] + np.arange(visits)

@@ -21,12 +21,14 @@ class Observations:
     """A marker's distribution at rows that hold its covariates."""
 
     def __init__(self, marker: MarkerModel, cohort: Cohort, rows: Table) -> None:
-        self._marker, self._data = marker, row_data(marker, cohort, rows)
+        self._marker = marker
+        self._data = row_data(marker, cohort, rows)
 
     def moments(self, values: Values, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance, as if there were no detection limits."""
         m, arguments = row_arguments(self._marker, values, b, self._data)
-        family, arguments = self._marker.family, without_limits(arguments)
+        arguments = without_limits(arguments)
+        family = self._marker.family
         return family.mean(m, **arguments), np.broadcast_to(family.variance(m, **arguments), m.shape)
 
     def draw(self, values: Values, b: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -37,7 +39,8 @@ class Exposure:
     """An event's cumulative hazard over each of some spells."""
 
     def __init__(self, event: EventModel, cohort: Cohort, spells: Spells, refinement: int) -> None:
-        count, event_free = len(spells.stop), spells.between(spells.start, spells.stop)
+        count = len(spells.stop)
+        event_free = spells.between(spells.start, spells.stop)
         self._event = event
         self._data = event.arrays(cohort, event_free, np.arange(count), count, refinement)
 
@@ -65,8 +68,9 @@ def outlook(process: EventProcess, exposures: np.ndarray, state: np.ndarray) -> 
         return Outlook(flows.cumsum(axis=2), survival, exits, [survival] * len(flows), occupation)
     is_terminal = np.isin(list(process.moves), list(process.terminal))
     risk = np.empty_like(exposures)
-    risk[is_terminal], survival = incidence(terminal := exposures[is_terminal])
-    exits, waiting = terminal.sum(axis=0), [survival] * len(risk)
+    risk[is_terminal], survival = incidence(exposures[is_terminal])
+    exits = exposures[is_terminal].sum(axis=0)
+    waiting = [survival] * len(risk)
     for k in np.flatnonzero(~is_terminal):  # the next recurrence competes with the endings alone
         (risk[k], _), waiting[k] = incidence(np.array([exposures[k], exits]))
     return Outlook(risk, survival, exits, waiting)
@@ -87,7 +91,8 @@ def incidence(exposures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def first_passage(edges: np.ndarray, exposure: np.ndarray, level: np.ndarray | float) -> np.ndarray:
     """When each subject's cumulative hazard reaches the level; infinity if not by the last edge."""
-    total, everyone = exposure.cumsum(axis=1), np.arange(len(exposure))
+    total = exposure.cumsum(axis=1)
+    everyone = np.arange(len(exposure))
     step = (total >= np.reshape(level, (-1, 1))).argmax(axis=1)
     beyond = (total[everyone, step] - level) / np.maximum(exposure[everyone, step], 1e-300)
     time = edges[everyone, step + 1] - beyond.clip(0, 1) * np.diff(edges)[everyone, step]

@@ -29,7 +29,8 @@ class NewEffects:
     """Random effects for new subjects like some others."""
 
     def __init__(self, spec: Specification, batch: Histories) -> None:
-        self._spec, self._count = spec, len(batch.ids)
+        self._spec = spec
+        self._count = len(batch.ids)
         early = {name: own.before_entry() for name, own in batch.spells.items() if spec.from_origin}
         self._before_entry = exposure_data(spec, batch.cohort, early, spec.refinement)
 
@@ -40,14 +41,16 @@ class NewEffects:
         for _ in range(MAX_REDRAWS):
             b[is_lost] = draw_prior_effects(values, self._count, rng)[is_lost]
             exposure = -log_survival(self._spec, values, b, self._before_entry)
-            if not (is_lost := is_lost & (exposure > rng.exponential(size=self._count))).any():
+            is_lost &= exposure > rng.exponential(size=self._count)
+            if not is_lost.any():
                 return b
         raise FormulaError("At these values, almost nobody survives until entry. Lower the hazard.")
 
 
 def draw_censoring(spec: Specification, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Chosen subjects' censoring times: their own, or a later one from the reverse Kaplan-Meier."""
-    entry, end, had_event = spec.entry, spec.cohort.end, spec.cause >= 0
+    entry, end = spec.entry, spec.cohort.end
+    had_event = spec.cause >= 0
     length = end - entry
     curve = stats.ecdf(stats.CensoredData(uncensored=length[~had_event], right=length[had_event])).sf
     level = curve.evaluate(length[chosen]) * rng.random(len(chosen))
@@ -71,7 +74,8 @@ def draw_event_times(
     fails = np.flatnonzero(exposure(spells) > threshold)
 
     def excess(time: np.ndarray, subject: np.ndarray) -> np.ndarray:
-        subject, end = subject.astype(int), np.zeros(count)
+        subject = subject.astype(int)
+        end = np.zeros(count)
         end[subject] = time
         own = until(spells[rows_of(spells.subject, subject)[0]], end)
         reached = exposure(own)[subject]
@@ -93,8 +97,11 @@ def draw_paths(
     rng: np.random.Generator,
 ) -> dict[str, Spells]:
     """Some events' spells, one event after another, until an ending or the cohort's `end`."""
-    process, end = spec.process, batch.cohort.end
-    now, state, pieces = batch.entry, batch.state(batch.entry), []
+    process = spec.process
+    end = batch.cohort.end
+    now = batch.entry
+    state = batch.state(batch.entry)
+    pieces = []
     to = np.array([process.moves[name][1] for name in at_risk])
 
     def exposure(name: str, spells: Spells) -> np.ndarray:

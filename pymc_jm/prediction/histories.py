@@ -176,7 +176,8 @@ class NewTables(Tables):
         return spells, self.spec.process.end_of_follow_up(spells, self._subjects([]))
 
     def _visits(self, landmark: np.ndarray) -> Table:
-        fitted, time = self.spec.cohort.visits.frame, self.spec.cohort.time
+        fitted = self.spec.cohort.visits.frame
+        time = self.spec.cohort.time
         table = self.raw.get("visits") or replace(self.spec.cohort.visits[np.arange(0)], ids=self.ids)
         columns = [column for column in fitted if column != MARKER]
         if MARKER in table.frame:  # a marker with no rows yet brings no columns
@@ -192,7 +193,8 @@ class NewTables(Tables):
 
     def until(self, landmark: np.ndarray) -> Histories:
         """Every subject's rows up to its landmark. The outcome columns need not exist."""
-        spec, subjects = self.spec, self._subjects(list(self.spec.cohort.subjects.frame))
+        spec = self.spec
+        subjects = self._subjects(list(spec.cohort.subjects.frame))
         warn_if_far_outside(subjects, spec.cohort.subjects.frame)
         spells = {name: self._known_spells(event, landmark) for name, event in spec.events.items()}
         spec.process.check_paths(spells, subjects)

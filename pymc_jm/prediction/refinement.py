@@ -23,7 +23,8 @@ def needed_refinement(spec: Specification, draws: Sequence[Values]) -> int:
     They are compared on each subject's likelihood of its outcome, averaged over the draws and over new
     effects. A relative error in the hazard adds up like the events, and an SE like their root.
     """
-    fitted, rng = Histories.fitted(spec), np.random.default_rng(0)
+    fitted = Histories.fitted(spec)
+    rng = np.random.default_rng(0)
     count = min(len(spec.ids), CHECKED_SUBJECTS)
     sample = fitted.take(np.arange(count) * len(spec.ids) // count)
     spells = {name: own.from_zero() if spec.from_origin else own for name, own in sample.spells.items()}

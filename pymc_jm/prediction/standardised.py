@@ -32,7 +32,8 @@ def standardised_curves(predictor: Predictor, times: Array, scenario: Mapping[st
     totals: list[dict[str, Any]] = [{} for _ in predictor.draws]
     for batch, _ in in_batches(Histories.fitted(spec)):
         entry = np.zeros(len(batch.ids)) if spec.from_origin else batch.entry
-        edges, state = np.maximum(grid, entry[:, None]), batch.state(batch.entry)
+        edges = np.maximum(grid, entry[:, None])
+        state = batch.state(batch.entry)
         # The share of each step for which a subject has entered.
         presence = ((grid[1:] - entry[:, None]) / np.maximum(np.diff(grid), 1e-300)).clip(0, 1)
         presence[entry[:, None] <= grid[:-1]] = 1
@@ -53,7 +54,8 @@ def standardised_curves(predictor: Predictor, times: Array, scenario: Mapping[st
 
 def _as_at_first(batch: Histories) -> Histories:
     """With every time-varying covariate held at its first value."""
-    cohort, count = batch.cohort, len(batch.ids)
+    cohort = batch.cohort
+    count = len(batch.ids)
     firsts = cohort.visits.frame.groupby(cohort.visits.subject).first().reindex(range(count))
     visits = cohort.subjects.with_frame(firsts.assign(**{cohort.time: 0.0}))
     spells = {name: own[own.is_first] for name, own in batch.spells.items()}
@@ -70,7 +72,7 @@ def _sums(outlook: Outlook, presence: Array) -> dict[str, Array]:
         "events": np.diff(outlook.risk.sum(axis=1), prepend=0.0),
     }
     if outlook.occupation is not None:
-        sums["occupying"] = (outlook.occupation * (presence > 0)).sum(axis=1)
+        sums["occupying"] = np.where(presence > 0, outlook.occupation, 0).sum(axis=1)
     return sums
 
 
@@ -80,7 +82,8 @@ def _product_limit(sums: Mapping[str, Array], process: EventProcess) -> dict[str
     weights = np.c_[np.ones(len(remaining)), remaining[:, :-1]] / at_risk
     curves = {"risk": (weights[1:] * sums["events"]).cumsum(axis=1), "survival": remaining[0]}
     if "occupying" in sums:
-        alive = sums["occupying"] * ~np.isin(process.states, process.endings)[:, None]
+        is_ending = np.isin(process.states, process.endings)
+        alive = np.where(is_ending[:, None], 0, sums["occupying"])
         curves["occupation"] = alive * remaining[0] / np.maximum(alive.sum(axis=0), 1e-300)
         for risk, name in zip(curves["risk"], process.moves, strict=True):
             if name in process.terminal:

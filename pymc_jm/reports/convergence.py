@@ -70,8 +70,9 @@ def chain_findings(draws: xr.DataArray, table: pd.DataFrame) -> Iterator[Finding
     values = draws.to_numpy()
     is_continuous = (values % 1 != 0).any(axis=(0, 1)) | (np.ptp(values, axis=(0, 1)) == 0)
     position = np.arange(1, length)[:, None]
-    last_move = np.maximum.accumulate(position * (np.diff(values, axis=1) != 0), axis=1)
-    longest = (position - last_move + 1).max(axis=(0, 1)) * is_continuous
+    has_moved = np.diff(values, axis=1) != 0
+    last_move = np.maximum.accumulate(np.where(has_moved, position, 0), axis=1)
+    longest = np.where(is_continuous, (position - last_move + 1).max(axis=(0, 1)), 0)
     if (never := longest == length).any():
         which = _some(table.index[never])
         detail = f"In at least one chain, {which} never moved, so its ESS means nothing."

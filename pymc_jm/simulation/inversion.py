@@ -80,7 +80,8 @@ def labels_for(
         if not len(rows := np.flatnonzero(picked < 0)):
             break
         labels = {name: choices[name].array.take(np.full(len(rows), k)) for name in names}
-        trial, wanted = held.iloc[rows].assign(**labels), outcomes[rows]
+        trial = held.iloc[rows].assign(**labels)
+        wanted = outcomes[rows]
         agrees = [evaluate(c, trial).astype(bool) == (wanted == j) for j, c in conditions.items()]
         picked[rows[np.all(agrees, axis=0)]] = k
     for outcome in np.unique(outcomes[picked < 0]):

@@ -95,7 +95,8 @@ def _draw_spells(
         batch = replace(fitted, cohort=replace(cohort, end=end))
         spells |= draw_paths(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
         terminal = {name: own[own.happened] for name, own in spells.items() if name in process.terminal}
-        end = np.where(np.isfinite(ended := last_times(terminal, len(end))), ended, end)
+        ended = last_times(terminal, len(end))
+        end = np.where(np.isfinite(ended), ended, end)
     return {name: spells[name] for name in at_risk}, end
 
 
@@ -104,7 +105,8 @@ def _as_inspected(
 ) -> tuple[dict[str, Spells], Array]:
     """The spells and ends of follow-up, which for every event go on until one is seen."""
     seen = {n: _between_visits(drawn[n], schedule, cohort) for n in spec.process.interval_censored}
-    later, spells = np.maximum(end, last_times(seen, len(end))), {}
+    later = np.maximum(end, last_times(seen, len(end)))
+    spells = {}
     for name, own in (drawn | seen).items():
         goes_on = ~own.happened & (own.stop == end[own.subject])
         stop = np.where(goes_on, later[own.subject], own.stop)
@@ -156,7 +158,8 @@ def _status(
     spec: Specification, event: EventModel, drawn: dict[str, Spells], times: pd.DataFrame
 ) -> dict[str, Any]:
     """An event's status columns, in the user's codes, which other events of its table may share."""
-    names, own = event.status_columns, drawn[event.name]
+    names = event.status_columns
+    own = drawn[event.name]
     if not names:
         return {}
     same_table = [other for other in spec.events.values() if other.options.data is event.options.data]
@@ -173,7 +176,9 @@ def _schedule(
     spec: Specification, batch: Histories, end: Array, visit_times: Sequence[float] | None
 ) -> Table:
     """Visit rows, with a column per marker that says whether it is measured there."""
-    cohort, visits, everyone = batch.cohort, batch.cohort.visits, np.arange(len(end))
+    cohort = batch.cohort
+    visits = cohort.visits
+    everyone = np.arange(len(end))
     if visit_times is None:
         # Subjects keep their own visits, and come back at the usual interval if they now live longer.
         gaps = np.diff(spec.cohort.visit_times)[np.diff(spec.cohort.visits.subject) == 0]

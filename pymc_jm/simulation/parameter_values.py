@@ -27,7 +27,8 @@ def checked_values(spec: Specification, model: pm.Model, given: Mapping[str, Any
         check_choice("parameter", name, [variable.name for variable in model.unobserved_RVs])
 
     def read(parameter: Parameter) -> np.ndarray:
-        name, labels = parameter.name, list(map(list, parameter.coords.values()))
+        name = parameter.name
+        labels = list(map(list, parameter.coords.values()))
         wanted = f"finite numbers for {labels}" if labels else "a finite number"
         if name not in given:
             raise FormulaError(f"Simulation needs {name!r}: {wanted}.")
@@ -42,7 +43,8 @@ def checked_values(spec: Specification, model: pm.Model, given: Mapping[str, Any
             raise FormulaError(f"{name!r} cannot be negative.")
         return array
 
-    corr, baselines = spec.random_corr, {e.baseline.log_baseline.name: e for e in spec.events.values()}
+    corr = spec.random_corr
+    baselines = {e.baseline.log_baseline.name: e for e in spec.events.values()}
     values = {p.name: read(p) for p in spec.parameters if p.name not in (corr.name, *baselines)}
     values[corr.name] = read(corr) if len(spec.correlated_pairs[0]) else np.eye(len(spec.blocks))
     _check_correlations(values[corr.name], spec.blocks)

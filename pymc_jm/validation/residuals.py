@@ -24,7 +24,8 @@ def event_residuals(predictor: Predictor) -> pd.DataFrame:
         parts = [_gap_exposures(spec, batch, rivals) for rivals in spec.process.rivals]
         return lambda values, b: {name: x for part in parts for name, x in part(values, b).items()}
 
-    exposures, tables = predictor.averaged(Histories.fitted(spec), prepare), {}
+    exposures = predictor.averaged(Histories.fitted(spec), prepare)
+    tables = {}
     for name, event in spec.events.items():
         spells = event.spells
         first, last = spells[spells.is_after_event], spells[np.roll(spells.is_after_event, -1)]

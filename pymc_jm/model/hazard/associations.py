@@ -105,7 +105,8 @@ class Functional(ABC):
         """From its design at the ends of the stretches at risk."""
         rough = self.trajectory.variation
         x, z, _ = np.split(design, self.trajectory.ends, axis=1)
-        fixed, z = x @ rough.beta, z[is_event]
+        fixed = x @ rough.beta
+        z = z[is_event]
         random = float(np.sqrt(np.vdot(z @ rough.covariance, z) / len(z)))
         spread = float(np.hypot(random, fixed.std())) or 1.0  # one that never varies is refused later
         return Size(float(fixed.mean()), spread, random or spread)
@@ -185,7 +186,8 @@ class Area(Functional):
     def _integrals(self, at: SubjectTimes, rate: float, breaks: Breaks) -> Array:
         """Of the design times exp(rate t), from 0 to the windows' ends and then to their starts."""
         subject, time = np.tile(at.subject, 2), np.r_[at.time, at.earlier(self.association.window).time]
-        wanted, span = keys(subject, time), self.trajectory.span
+        wanted = keys(subject, time)
+        span = self.trajectory.span
         reach = pd.Series(time).groupby(subject).max()
         own = np.r_[wanted, breaks.own]
         common = np.r_[np.linspace(0, span, 25 + int(rate * span)), breaks.common]
@@ -223,7 +225,8 @@ class RandomEffect:
     options: tuple[str, ...] = ()
 
     def __init__(self, index: int, sd: float) -> None:
-        self.index, self.size = index, Size(0.0, sd, sd)
+        self.index = index
+        self.size = Size(0.0, sd, sd)
 
     def arrays(self, at: SubjectTimes, nodes: int = 1) -> dict[str, Array]:
         subject = at.subject[: len(at.subject) // nodes]

@@ -47,7 +47,9 @@ class Baseline:
     neutral_time = 0.0  # as a centre, it leaves the `time_terms` as they are in the textbook
 
     def __init__(self, event: str, spells: Spells, knots: Knots, strata: Coords, chosen: Named) -> None:
-        self.event, self.strata, self.basis_dim = event, strata, f"{event}_basis"
+        self.event = event
+        self.strata = strata
+        self.basis_dim = f"{event}_basis"
         self.first = spells.start[spells.stop > spells.start].min()
         self.last = spells.stop.max()
         self.knots = self.place_knots(spells, knots, chosen.get("knots"))
@@ -323,7 +325,8 @@ class Gompertz(Exponential):
 
     def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
         # The prior is that of a spline's trend. The sampler's unit too follows the unit of time.
-        (shape,), span = self.shapes, self.last - self.first
+        (shape,) = self.shapes
+        span = self.last - self.first
         sd = 2 * WEAK_SD / span
         events = np.bincount(event_strata, minlength=self.count).reshape(shape.shape)
         scale = hyperparameter(f"{shape.name}_scale", sd)

@@ -47,7 +47,9 @@ class EventModel:
             if not (isinstance(value, Real) and np.isfinite(float(value))):
                 raise FormulaError(f"{value!r} cannot be the centre of {label!r}.")
         self.name, self.options, self.formula = name, options, formula
-        self.kind, self.links, self.likelihood_name = kind, links, f"{name}_likelihood"
+        self.kind = kind
+        self.links = links
+        self.likelihood_name = f"{name}_likelihood"
         if not spells.happened.any():
             status = formula.status or formula.stop
             seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
@@ -172,7 +174,8 @@ class EventModel:
         self.baseline.add_derived(values, self.centring(values))
 
     def _add_alpha(self, priors: Priors) -> None:
-        name, covariance = self.alpha.name, self.associations.covariance
+        name = self.alpha.name
+        covariance = self.associations.covariance
         if self.options.shrinkage is None:
             root = np.linalg.inv(np.linalg.cholesky(covariance)).T
             zeros = hyperparameter("zeros", np.zeros(len(root)))
@@ -180,7 +183,8 @@ class EventModel:
             return
         if name in priors.given:
             raise FormulaError(f"Give {name!r} a prior or `shrinkage`, not both.")
-        variance, events = np.diagonal(covariance), self.spells.happened.sum()
+        variance = np.diagonal(covariance)
+        events = self.spells.happened.sum()
         sd = self._shrinkage(priors, events) * hyperparameter(f"{name}_unit", variance**-0.5)
         text = f"Normal: 0, SD by {self.options.shrinkage}, per SD of each term"
         priors.add(self.alpha, text, partly_centred, sd, events * variance)
@@ -219,7 +223,8 @@ class EventModel:
 
     def breaks(self, cohort: Cohort, spells: Spells) -> Breaks:
         """Where the hazard's terms jump or bend."""
-        changes, last = cohort.changes(self.cohort_columns), spells.stop.max(initial=0)
+        changes = cohort.changes(self.cohort_columns)
+        last = spells.stop.max(initial=0)
 
         def rows() -> tuple[np.ndarray, pd.DataFrame]:
             at, spell = self._stretches(cohort, spells)
@@ -265,7 +270,8 @@ class EventModel:
     def _columns(
         self, design: np.ndarray, by_cluster: np.ndarray, features: Mapping[Feature, np.ndarray]
     ) -> Iterator[Column]:
-        ones, starts = np.ones(design.shape[1:]), self._starts
+        ones = np.ones(design.shape[1:])
+        starts = self._starts
         frailty = self.links.frailties.get(self.name)
         yield Column(0 * ones, ONE) if frailty is None else Column(ones, ONE, effect=frailty)
         for k, j in enumerate(self.covariates, start=starts.get(self.gamma.name, 0)):

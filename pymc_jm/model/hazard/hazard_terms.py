@@ -67,7 +67,8 @@ class Associations:
         chosen: Mapping[str, Any],
     ) -> None:
         self.knots: dict[str, list[float]] = {}
-        self._chosen, self._markers = chosen, links.markers.values()
+        self._chosen = chosen
+        self._markers = links.markers.values()
         factors = {
             label: ASSOCIATIONS[association.kind].factors(association, links)
             for label, association in formula.associations.items()
@@ -115,11 +116,13 @@ class Associations:
 
     def arbitrary_terms(self, subject: np.ndarray) -> np.ndarray:
         """Each term at each row of the design, for one arbitrary choice of beta and b."""
-        rng, count = np.random.default_rng(0), subject.max() + 1
+        rng = np.random.default_rng(0)
+        count = subject.max() + 1
         b = {index: rng.normal(size=count)[subject] for index in self.effects}
         coefficients = {}
         for own in dict.fromkeys(f.trajectory for f in self.of_trajectories):
-            fixed, unit = own.x.shape[1], np.sqrt((own.matrix**2).mean(axis=0))
+            fixed = own.x.shape[1]
+            unit = np.sqrt((own.matrix**2).mean(axis=0))
             coefficients[own] = drawn = rng.normal(size=(count, len(unit)))[subject] / unit
             drawn[:, :fixed] = drawn[0, :fixed]
             b |= zip(own.effects.tolist(), drawn[:, fixed:].T, strict=False)

@@ -21,7 +21,8 @@ def adaptive_knots(spells: Spells, first: float, last: float) -> np.ndarray:
     This is the multiscale test of a Poisson intensity (Kolaczyk and Nowak, 2004, Annals of Statistics).
     """
     grid = np.linspace(first, last, SEGMENTS * 2**HALVINGS + 1)
-    middles, edges = (grid[1:] + grid[:-1]) / 2, grid * (1 + ROUNDING)
+    middles = (grid[1:] + grid[:-1]) / 2
+    edges = grid * (1 + ROUNDING)
     event_times = _untied(spells, first)
     starts, stops = np.sort(spells.start), np.sort(np.r_[spells.stop[~spells.happened], event_times])
     at_risk = (np.searchsorted(starts, middles) - np.searchsorted(stops, middles)).clip(0)

@@ -53,7 +53,8 @@ class Panels:
         points = origin + np.outer(baseline.fractions, spells.stop - origin)
         own = np.r_[breaks.own, keys(spells.subject, points)[points > spells.start]]
         spell, start, stop = cut(spells.subject, spells.start, spells.stop, own, breaks.common)
-        self.stretch_subject, strata = spells.subject[spell], stratum(spell, (start + stop) / 2)
+        self.stretch_subject = spells.subject[spell]
+        strata = stratum(spell, (start + stop) / 2)
         ends_in_event = spells.happened[spell] & (stop == spells.stop[spell])
 
         start, end = start - origin[spell], stop - origin[spell]
@@ -69,10 +70,12 @@ class Panels:
         kept = kept[np.lexsort((baseline.segment(stop[kept] * (1 - ROUNDING)), strata[stretch[kept]]))]
         self.stretch, start, stop, self._happened = (a[kept] for a in (stretch, start, stop, happened))
         self.spell, self.stratum = spell[self.stretch], strata[self.stretch]
-        self.subject, origin = spells.subject[self.spell], origin[self.spell]
+        self.subject = spells.subject[self.spell]
+        origin = origin[self.spell]
 
         clock, self._weights = baseline.nodes(start, stop, nodes)
-        self.clock, self._after_zero = clock * (1 - ROUNDING), start > 0
+        self.clock = clock * (1 - ROUNDING)
+        self._after_zero = start > 0
         self.times = (clock + origin) * (1 - ROUNDING)
         self.held_at = ((start + stop) / 2 + origin) * (1 - ROUNDING)
         self._baseline = baseline

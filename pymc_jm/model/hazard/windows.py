@@ -30,12 +30,14 @@ class Windows:
         vague = [own[own.is_vague] for own in rivals]
         opens = np.concatenate([keys(own.subject, own.opens) for own in vague])
         order = np.argsort(opens)
-        self.subject, start = opens.real[order].astype(np.int64), opens.imag[order]
+        self.subject = opens.real[order].astype(np.int64)
+        start = opens.imag[order]
         stop = np.concatenate([own.stop for own in vague])[order]
         parts = 1 if len(rivals) == 1 else PARTS * refinement
         self._edges = keys(self.subject[:, None], np.linspace(start, stop, parts + 1, axis=1))
         self.cause = np.repeat(np.arange(len(rivals)), [len(own.stop) for own in vague])[order]
-        self._subjects, self.groups = subjects, subjects + len(start) * parts
+        self._subjects = subjects
+        self.groups = subjects + len(start) * parts
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -44,7 +46,9 @@ class Windows:
 
     def split(self, spells: Spells) -> tuple[Spells, Array]:
         """One rival's spells, cut at the parts' edges, and the group of each."""
-        subject, starts, stops = spells.subject, self._edges[:, :-1].ravel(), self._edges[:, 1:].ravel()
+        subject = spells.subject
+        starts = self._edges[:, :-1].ravel()
+        stops = self._edges[:, 1:].ravel()
         source, start, stop = cut(subject, spells.start, spells.stop, self._edges.ravel(), [])
         middle = keys(subject[source], (start + stop) / 2)
         part = np.searchsorted(stops, middle)

@@ -14,7 +14,8 @@ def is_transformed(marker: MarkerModel) -> bool:
 
 def log_jacobians(marker: MarkerModel) -> np.ndarray:
     """log |d response / d column| of each row, for the first column that the response names."""
-    frame, column = marker.rows.frame, marker.response_columns[0]
+    frame = marker.rows.frame
+    column = marker.response_columns[0]
     measured = frame[column].to_numpy()
 
     def response(step: np.ndarray | float) -> np.ndarray:

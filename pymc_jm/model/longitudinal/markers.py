@@ -87,7 +87,8 @@ class MarkerModel:
         self.mean = predictor(name, formula.mean, first_effect, scale)
         self.log_sigma = None
         if formula.sigma:
-            rough, sigma_name = self.mean.variation, f"{name}_log_sigma"
+            rough = self.mean.variation
+            sigma_name = f"{name}_log_sigma"
             level = choices.get(sigma_name, {}).get("level", np.log(rough.sigma))
             scale = Scale(level, 0.5, np.log(np.abs(rough.residuals) + rough.sigma / 100))
             self.log_sigma = predictor(sigma_name, formula.sigma, self.mean.effects[-1] + 1, scale)
@@ -100,7 +101,8 @@ class MarkerModel:
         self.is_plain_gaussian = isinstance(family, Gaussian) and not (formula.sigma or by_row)
 
     def _parameter(self, argument: str) -> Parameter:
-        name, prior = f"{self.name}_{argument}", self.family.parameters[argument]
+        name = f"{self.name}_{argument}"
+        prior = self.family.parameters[argument]
         positive = prior is RESIDUAL_SD
         if not positive:
             check_distribution(name, prior)
@@ -112,7 +114,8 @@ class MarkerModel:
         for predictor in self.predictors:
             predictor.add_parameters(priors)
         for argument, parameter in self.family_parameters.items():
-            name, default = parameter.name, self.family.parameters[argument]
+            name = parameter.name
+            default = self.family.parameters[argument]
             if default is RESIDUAL_SD:
                 # With one visit each, the data cannot tell noise from level, so this keeps it off zero.
                 rate = 1 / self.mean.spread
@@ -157,7 +160,8 @@ class MarkerModel:
 
     def measurements(self, cohort: Cohort) -> Measurements:
         """Those of any cohort, coded as the fitted one's."""
-        rows, response = self._measured_rows(cohort), self.formula.response
+        rows = self._measured_rows(cohort)
+        response = self.formula.response
         time = rows.frame[cohort.time].to_numpy()
         if not len(time):
             return Measurements(rows, time, np.zeros(0))

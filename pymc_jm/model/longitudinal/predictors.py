@@ -46,7 +46,8 @@ class LinearPredictor:
         first_effect: int,
         scale: Scale,
     ) -> None:
-        self.name, self.terms, self.clusters, self.subject = name, terms, clusters, rows.subject
+        self.name, self.terms, self.clusters = name, terms, clusters
+        self.subject = rows.subject
         self.level, self.spread, self._working = scale
         self.time = rows.frame[cohort.time].to_numpy()
         # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
@@ -110,11 +111,12 @@ class LinearPredictor:
         is_anchor = is_first & (self.time == np.quantile(self.time[is_first], 0.5, method="lower"))
         blocks = [np.eye(0)]
         for term, design in zip(self.terms.random, self.random, strict=True):
-            blocks.append(axes := np.eye(len(design.labels)))
+            axes = np.eye(len(design.labels))
             if term.correlated and design.labels[0] == "Intercept" and len(axes) > 1:
                 axes[0, 1:] = -design.matrix[is_anchor, 1:].mean(axis=0)
                 orthogonal = whitening(design.matrix @ axes[:, 1:])
                 axes[:, 1:] = axes[:, 1:] @ (orthogonal / np.diagonal(orthogonal))
+            blocks.append(axes)
         return block_diag(*blocks)
 
     def breaks(self, cohort: Cohort, last: float) -> Breaks:

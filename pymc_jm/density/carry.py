@@ -78,15 +78,16 @@ def _at_anchor(target: Target, x: Array, points: Array) -> Approximation:
     curvature = axes * np.maximum(1 - priors_share, 0)[:, None, :] @ axes.mT
 
     # From z to the scaled effects d.
-    state = plain.evaluate(x, points[0])
-    spread = state.spread.T[..., None] if state.spread.size else np.ones((1, 1, 1))
-    scale, unscale = spread * state.scale, finite(np.linalg.pinv(state.scale) / spread.mT)
+    followed, scale, spread, prior_mean = plain.evaluate(x, points[0]).loading
+    spread = spread.T[..., None] if spread.size else np.ones((1, 1, 1))
+    unscale = finite(np.linalg.pinv(scale) / spread.mT)
+    centre = (spread * scale @ mean)[..., 0].T + (prior_mean if prior_mean.size else 0)
     return plain.approximation._replace(
-        anchor=np.concatenate([x, target.rest]),
+        anchor=np.concatenate([followed, target.rest]),
         prior=prior,
         curvature=np.ascontiguousarray((unscale.mT @ curvature @ unscale).transpose(1, 2, 0)),
         gradient=np.ascontiguousarray((unscale.mT @ (prior[:, None] * mean))[..., 0].T),
-        centre=np.ascontiguousarray((scale @ mean)[..., 0].T),
+        centre=np.ascontiguousarray(centre),
     )
 
 
@@ -133,14 +134,18 @@ def _with_slopes(target: Target, x: Array, points: Array) -> Approximation:
     That variance is the missing information, which sets how slowly the parameter mixes.
     """
     still, (q, n) = target.approximation, target.shape
-    root, mean = target.frame(target.evaluate(x, points[0]))
-    us = [uncarry(z, root, mean) for z in points]
+    start = target.evaluate(x, points[0])
+    us = [uncarry(z, start.root, start.mean) for z in points]
+    directions = _directions(target, start)
     densities, projection = _least_squares(target, x, us)
 
     def change(k: int, step: float, point: int) -> Array:
         """In the subjects' densities at a point, as element k of the anchor moves."""
-        moved = still.anchor + step * np.eye(1, len(still.anchor), k)[0]
-        state = target.given(still, moved[len(x) :]).evaluate(moved[: len(x)], us[point])
+        if k < len(x):
+            state = target.evaluate(x + step * directions[k], us[point])
+        else:
+            rest = target.rest + step * np.eye(1, len(target.rest), k - len(x))[0]
+            state = target.given(still, rest).evaluate(x, us[point])
         return state.subject_density[:-1] - densities[point]
 
     def attempt(k: int, step: float) -> tuple[float, Array]:
@@ -161,19 +166,28 @@ def _with_slopes(target: Target, x: Array, points: Array) -> Approximation:
     )
 
 
+def _directions(target: Target, state: State) -> Array:
+    """In each row, the change in x that moves one of the followed values alone."""
+    step = 1e-6
+    moved = [target.evaluate(x, state.u).loading[0] for x in state.x + step * np.eye(len(state.x))]
+    jacobian = finite(np.reshape(moved, 2 * state.x.shape) - state.loading[0]) / step
+    unit = np.abs(jacobian).max(axis=0, initial=ROUNDING)
+    return np.linalg.pinv(jacobian / unit, rtol=1e-8) / unit[:, None]
+
+
 def _least_squares(target: Target, x: Array, us: list[Array]) -> tuple[Array, Array]:
     """The densities at the points, and the map from scores there to the slopes that cancel them."""
     q, n = target.shape
     first = target.evaluate(x, us[0])
-    scale, spread = np.array(first.scale, order="C"), np.array(first.spread, order="C")
-    context = target.approximation.centre, *target.carried(first)[2:]
+    scale, spread = (np.array(array, order="C") for array in first.loading[1:3])
+    context = target.carried(first)[2:]
     densities, features = np.empty((len(us), n)), np.empty((len(us), 2 * q, n))
     misfit = np.zeros(n)
     for k, u in enumerate(us):
         state = target.evaluate(x, u)
         misfit += finite(fisher_divergence(state)) / len(us)
         densities[k] = state.subject_density[:-1]
-        features[k], _, _ = subject_gradients(state.subject_gradient, 0.0, scale, spread, u, *context)
+        features[k] = subject_gradients(state.subject_gradient, 0.0, scale, spread, u, *context)[0]
     is_usable = np.isfinite(densities[:, None]) & np.isfinite(features).all(axis=1, keepdims=True)
     _, features = _centred(features, is_usable)
     _, squares = _centred(np.square(us), is_usable)  # the growth's feature if the data are everything

@@ -1,6 +1,6 @@
-"""The matrix by which standardised effects are scaled before they meet the data.
+"""How standardised effects are scaled and shifted before they meet the data.
 
-A centred model keeps that matrix in its prior, a non-centred one in its linear predictor. Reading
+A centred model does that in its prior, a non-centred one in its linear predictor. Reading
 it from the graph lets one approximation serve both. A poor reading costs speed, never correctness.
 """
 
@@ -33,12 +33,13 @@ class Image(NamedTuple):
     spread: TensorVariable | None = None  # a multiplier that differs by subject, such as an arm's SD
 
 
-def find_scale(
+def find_loading(
     model: pm.Model, effects: RandomEffects, terms: Sequence[TensorVariable], point: Point
-) -> tuple[TensorVariable, TensorVariable]:
-    """A square S and a diagonal r, as late as possible, such that `terms` see z through r S z.
+) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
+    """A square S, a diagonal r and d, as late as possible, such that `terms` see z through d = m + r S z.
 
-    r has a column for each subject, or none if all subjects are scaled alike.
+    r has a column for each subject, or none if all subjects are scaled alike. So has d, or none if no
+    parameter shifts it.
     """
     images = {effects.z: Image(pt.eye(effects.width, dtype="float64"), 1)}
     varying, cut = {effects.z}, set()
@@ -68,13 +69,25 @@ def find_scale(
         cut.remove(latest)
         if latest is not effects.z:
             cut |= images.keys() & set(latest.owner.inputs)
-    chosen = [image for variable, image in images.items() if variable in (cut or {effects.z})]
-    rows = [pt.moveaxis(image.loading, image.axis, -1).reshape((-1, effects.width)) for image in chosen]
+    chosen = {variable: image for variable, image in images.items() if variable in (cut or {effects.z})}
+    rows = [_rows(image.loading, image.axis) for image in chosen.values()]
     scale = pt.concatenate(rows).astype("float64")
-    spreads = [image.spread.shape[image.axis] for image in chosen if image.spread is not None]
-    if not spreads:
-        return scale, pt.zeros((effects.width, 0), dtype="float64")
-    return scale, pt.concatenate([_spread_rows(image, spreads[0]) for image in chosen])
+    spread = shifted = pt.zeros((effects.width, 0), dtype="float64")
+    if counts := [
+        image.spread.shape[image.axis] for image in chosen.values() if image.spread is not None
+    ]:
+        spread = pt.concatenate([_spread_rows(image, counts[0]) for image in chosen.values()])
+    steps = [x.owner for x in set(chosen).union(*map(lineage.get, chosen)) - {effects.z}]
+    sums = [node for node in steps if isinstance(getattr(node.op, "scalar_op", None), ps.Add | ps.Sub)]
+    if any(depends_on(x, model.value_vars) for node in sums for x in node.inputs if x not in images):
+        shifted = pt.concatenate([_rows(variable, image.axis) for variable, image in chosen.items()])
+    return scale, spread, shifted.astype("float64")
+
+
+def _rows(variable: TensorVariable, axis: int) -> TensorVariable:
+    """As a matrix with subjects last."""
+    moved = pt.moveaxis(variable, axis, -1)
+    return moved if moved.ndim == 2 else moved.reshape((-1, moved.shape[-1]))
 
 
 def _spread_rows(image: Image, subjects: TensorVariable) -> TensorVariable:

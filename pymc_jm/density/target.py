@@ -53,8 +53,9 @@ class State(NamedTuple):
     subject_gradient: Any = None
     subject_density: Any = None  # one per subject, then the terms of no subject
     subject_jacobian: Any = None
-    scale: Any = None
-    spread: Any = None
+    root: Any = None  # the carry's C, with its diagonal inverted: z = C^-T (mean + u)
+    mean: Any = None
+    loading: Sequence[np.ndarray] = ()  # the followed parameters, S, r and m
     effects: Sequence[np.ndarray] = ()
 
 
@@ -150,11 +151,12 @@ class Target:
         if self._probed_data is not None:
             self.origin = self._initial_point(0)
         assert self.effects
-        self._probed_data = data
+        self._probed_data = []  # so that data which are refused below are refused again
         probes = random_probes(self.model, self.effects.values, self.origin)
         self._first_owners = find_owners(self._terms, self.subject_factors, self.effects.values, probes)
         self.shape = self.effects.width, len(self.origin[self.effects.values[0].name])
         self.reset()
+        self._probed_data = data
 
     def reset(self) -> None:
         """Forget all that a chain or a search has learnt."""
@@ -201,10 +203,12 @@ class Target:
         density, jacobian, *outputs = self._call(
             x, u, self.rest, *self.approximation, *self.owners, *weighting
         )
-        return State._make([x, u, float(density), float(jacobian), *outputs[:7], outputs[7:]])
+        return State._make(
+            [x, u, float(density), float(jacobian), *outputs[:7], outputs[7:11], outputs[11:]]
+        )
 
     def locate(self, point: Point) -> list[np.ndarray]:
-        """x at PyMC's point, and z, S and r if effects are carried. Its rest holds from now on."""
+        """x at PyMC's point, and z and the loading if effects are carried. Its rest holds from now on."""
         self.rest = self.others.pack(point)
         return self._locate(*(point[value.name] for value in self._located))
 
@@ -212,8 +216,8 @@ class Target:
         x, *carried = self.locate(point)
         if not carried:
             return self.evaluate(x)
-        z, scale, spread = (np.array(array, order="C") for array in carried)
-        _, _, root, mean, *_ = carry(x, scale, spread, z, self.rest, *self.approximation)
+        z, *loading = (np.array(array, order="C") for array in carried)
+        _, _, root, mean, *_ = carry(*loading, z, self.rest, *self.approximation)
         return self.evaluate(x, uncarry(z, root, mean))
 
     def standardised(self, state: State) -> np.ndarray:
@@ -222,17 +226,12 @@ class Target:
 
     def log_determinants(self, state: State) -> np.ndarray:
         """log det dz/du of each subject."""
-        return np.log(np.diagonal(self.carried(state)[2])).sum(axis=1)
-
-    def frame(self, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """The carry's C, with its diagonal inverted, and its mean: z = C^-T (mean + u)."""
-        _, _, root, mean, *_ = self.carried(state)
-        return root, mean
+        return np.log(np.diagonal(state.root)).sum(axis=1)
 
     def carried(self, state: State) -> tuple[np.ndarray, ...]:
         """All that `carry` returns at a state."""
-        scale, spread = np.array(state.scale, order="C"), np.array(state.spread, order="C")
-        return carry(state.x, scale, spread, state.u, self.rest, *self.approximation)
+        loading = (np.array(array, order="C") for array in state.loading)
+        return carry(*loading, state.u, self.rest, *self.approximation)
 
     def given(self, approximation: Approximation, rest: np.ndarray | None = None) -> "Target":
         """A twin that shares the compiled code, for trying an approximation or another rest."""

@@ -19,7 +19,8 @@ from pymc_jm.density.factors import (
     transform_jacobian,
 )
 from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, sliced, substitute
-from pymc_jm.density.loadings import find_scale
+from pymc_jm.density.loadings import find_loading
+from pymc_jm.density.products import find_products
 from pymc_jm.density.scales import coordinates
 from pymc_jm.errors import ModelError
 from pymc_jm.ops.carry_kernels import Carry
@@ -127,7 +128,18 @@ class TargetGraph:
         own = [bool(self._selection) or depends_on(factor.terms, effects.values) for factor in data]
         self.subject_factors = [factor for factor, keep in zip(data, own, strict=True) if keep]
         subject_terms = [t for t, keep in zip(terms, own, strict=True) if keep]
-        scale, spread = find_scale(model, effects, subject_terms, point)
+        scale, spread, shifted = find_loading(model, effects, subject_terms, point)
+        products = find_products(model, self.own.values, subject_terms, effects.z, point)
+        # An SD of the effects matters less and less as it nears zero, so its log is a poor guide.
+        is_sd = self.is_logarithmic & self.own.repeat(
+            [depends_on(scale, [v]) or depends_on(spread, [v]) for v in self.own.values]
+        )
+
+        def loading(x: TensorVariable, like_z: TensorVariable) -> list[TensorVariable]:
+            x = pt.switch(is_sd, pt.exp(is_sd * x), x)
+            for value, product in products.items():
+                x = x[self.own.slots[value.name][0]].set(product.ravel())
+            return [x, scale, spread, *substitute([shifted], {effects.z: pt.zeros_like(like_z)})]
 
         # The approximation follows every continuous variable that the subjects' terms depend on.
         def linearised(layout: Layout, limit: float) -> np.ndarray:
@@ -146,8 +158,8 @@ class TargetGraph:
         arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre"), pt.dmatrix("noise_share")]
         owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
         self.context = [anchor, followed, *arrays, *owners]
-        inputs = self.x, scale, spread, self.u, self.rest_input
-        z, log_det, *_ = Carry()(*inputs, anchor, followed, *arrays)
+        inputs = loading(self.x, self.u)
+        z, log_det, root, mean, *_ = Carry()(*inputs, self.u, self.rest_input, anchor, followed, *arrays)
 
         # A normal prior is N(z | 0, I) / det(scale), and carrying has det(scale) in its Jacobian.
         prior = -0.5 * (effects.prior_precision[:, None] * effects.z**2).sum(0)
@@ -165,8 +177,9 @@ class TargetGraph:
             _total([j.terms for j in jacobians]) + log_scale + log_det[0],
             by_subject,
             effect_jacobian,
-            scale,
-            spread,
+            root,
+            mean,
+            *inputs,
             *effects.values,
         ]
         if self._selection:
@@ -175,8 +188,8 @@ class TargetGraph:
             outputs += map(plain, model.replace_rvs_by_values(effects.rvs))
         outputs = substitute(substitute(outputs, values), {effects.z: z})
 
-        self.located.append(pt.concatenate([part.z for part in effects.parts]).astype("float64"))
-        self.located += [scale, spread]
+        z = pt.concatenate([part.z for part in effects.parts]).astype("float64")
+        self.located += [z, *loading(self.located[0], z)]
         return _Sums(outputs[0], outputs[1], outputs[2:])
 
     def outputs(self, with_gradients: bool) -> list[TensorVariable]:

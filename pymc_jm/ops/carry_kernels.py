@@ -1,6 +1,6 @@
 """The carry's map from u to standardised effects z, its inverse and its gradient.
 
-With d = r S z the scaled effects, where the diagonal r is a subject's own `spread` if it has one, and
+With d = m + r S z the scaled effects, where the diagonal r is a subject's own `spread` if it has one, and
 t the parameters' offset from the anchor, a subject's data contribute roughly h'd - d'Ld / 2, where
 
     L = E curvature E,    h = E F (gradient + G t) + L centre,
@@ -9,7 +9,7 @@ t the parameters' offset from the anchor, a subject's data contribute roughly h'
 and each row of `slopes` holds a column of G, then of W. F = E is exact for a residual SD, and
 F = 1 is the closer for a hazard. With K the prior precision of z and C C' = K + S'rLrS,
 
-    z = C^-T (C^-1 S'rh + u).
+    z = C^-T (C^-1 S'r(h - Lm) + u).
 
 Subjects are the last axis of every array, so that the inner loops are vectorised.
 """
@@ -169,6 +169,7 @@ def carry(
     x: Array,
     scale: Array,
     spread: Array,
+    prior_mean: Array,
     u: Array,
     rest: Array,
     anchor: Array,
@@ -182,6 +183,10 @@ def carry(
 ) -> tuple[Array, ...]:
     """z and log det dz/du, then what the gradient needs."""
     offset = _offsets(x, rest, anchor, followed)
+    centre = centre.copy()
+    if prior_mean.size:
+        for j in range(len(u)):
+            _add_scaled(centre[j], -1.0, prior_mean[j])
     precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre, noise_share)
     if spread.size:
         for j in range(len(u)):
@@ -198,7 +203,7 @@ def carry(
     log_det = np.zeros(1)
     for j in range(len(z)):
         log_det[0] += _sum_logs(root[j, j])
-    return z, log_det, root, mean, scaled, precision, shift, kept
+    return z, log_det, root, mean, centre, scaled, precision, shift, kept
 
 
 @njit(**JIT)
@@ -242,15 +247,15 @@ def subject_gradients(
     scale: Array,
     spread: Array,
     u: Array,
-    centre: Array,
     root: Array,
     mean: Array,
+    centre: Array,
     scaled: Array,
     precision: Array,
     shift: Array,
     kept: Array,
-) -> tuple[Array, Array, Array]:
-    """Gradients with respect to each subject's (G t, W t), to S and to r, given that of u."""
+) -> tuple[Array, Array, Array, Array]:
+    """Gradients with respect to each subject's (G t, W t), S, r and m, given that of u."""
     q, n = u.shape
     pull_bar = u_bar.copy()  # of S'rh
     _solve_transposed(root, pull_bar)
@@ -266,20 +271,20 @@ def subject_gradients(
             scale_bar[j, k] = _sum(through) + _dot(shift[j], pull_bar[k])
             _add_scaled(linear_bar[q + j], scale[j, k], through)
             _add_scaled(shift_bar[j], scale[j, k], pull_bar[k])
-    spread_bar = np.empty(spread.shape)
+    spread_bar, mean_bar = np.empty(spread.shape), np.zeros((q, n))
     for j in range(q):
-        growth_bar, back = linear_bar[q + j], np.zeros(n)
+        growth_bar, back = linear_bar[q + j], mean_bar[j]
         _add_product(growth_bar, 1.0, shift_bar[j], shift[j])
         for k in range(q):
-            _add_product(back, 1.0, precision[j, k], shift_bar[k])
+            _add_product(back, -1.0, precision[j, k], shift_bar[k])
         for i in range(spread.shape[1]):
             spread_bar[j, i] = growth_bar[i] / spread[j, i]
             back[i] /= spread[j, i]
-        _add_product(growth_bar, 1.0, back, centre[j])
+        _add_product(growth_bar, -1.0, back, centre[j])
         _add_product(growth_bar, 1.0, shift_bar[j], kept[2, j])
         _multiply(growth_bar, kept[1, j])
         _add_product(linear_bar[j], 1.0, shift_bar[j], kept[0, j])
-    return linear_bar, scale_bar, spread_bar
+    return linear_bar, scale_bar, spread_bar, mean_bar
 
 
 @njit(**JIT)
@@ -289,22 +294,23 @@ def carry_gradient(
     x: Array,
     scale: Array,
     spread: Array,
+    prior_mean: Array,
     u: Array,
     followed: Array,
     slopes: Array,
-    centre: Array,
     root: Array,
     mean: Array,
+    centre: Array,
     scaled: Array,
     precision: Array,
     shift: Array,
     kept: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """Gradients with respect to x, S, r and u. `y_bar` is the gradient with respect to y."""
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Gradients with respect to x, S, r, m and u. `y_bar` is the gradient with respect to y."""
     u_bar = z_bar.copy()
     _solve(root, u_bar)
-    linear_bar, scale_bar, spread_bar = subject_gradients(
-        u_bar, log_det_bar[0], scale, spread, u, centre, root, mean, scaled, precision, shift, kept
+    linear_bar, scale_bar, spread_bar, mean_bar = subject_gradients(
+        u_bar, log_det_bar[0], scale, spread, u, root, mean, centre, scaled, precision, shift, kept
     )
     x_bar, flat = np.zeros(len(x)), linear_bar.ravel()
     for start in range(0, len(flat), CHUNK):
@@ -315,16 +321,16 @@ def carry_gradient(
                 total += slopes[k, i] * flat[i]
             if j < len(x):
                 x_bar[j] += total
-    return x_bar, scale_bar, spread_bar, u_bar
+    return x_bar, scale_bar, spread_bar, mean_bar if prior_mean.size else np.empty((len(u), 0)), u_bar
 
 
 class Carry(Kernel):
     function, gradient = staticmethod(carry), staticmethod(carry_gradient)
-    differentiable = 4, 2
+    differentiable = 5, 2
 
-    def shapes(self, x: Any, scale: Any, spread: Any, u: Any, *_: Any) -> Shapes:
-        return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 3, 3, 2, 3))]
+    def shapes(self, x: Any, scale: Any, spread: Any, prior_mean: Any, u: Any, *_: Any) -> Shapes:
+        return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 2, 3, 3, 2, 3))]
 
     def context(self, inputs: Variables, outputs: Variables) -> Variables:
-        followed, _, slopes, _, _, centre, _ = inputs[6:]
-        return [followed, slopes, centre, *outputs[2:]]
+        followed, _, slopes = inputs[7:10]
+        return [followed, slopes, *outputs[2:]]

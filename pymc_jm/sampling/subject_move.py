@@ -29,8 +29,6 @@ class SubjectTarget(Protocol):
 
     def evaluate(self, x: Array, u: Any = None) -> State: ...
 
-    def frame(self, state: State) -> tuple[Array, Array]: ...
-
 
 class SubjectMove:
     """Preserves each subject's conditional distribution of u, given x.
@@ -60,7 +58,7 @@ class SubjectMove:
     def __call__(
         self, state: State, rounds: int, rng: np.random.Generator, tune: bool
     ) -> tuple[State, Outcome]:
-        root, mean = self.target.frame(state)
+        root, mean = state.root, state.mean
         now = _fields(state)
         u, gradient, density, _ = now = tuple(map(np.array, now))
         nonfinite = 0.0

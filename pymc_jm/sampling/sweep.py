@@ -12,12 +12,12 @@ from pymc_jm.sampling.subject_move import SubjectMove
 
 
 class Schedule(NamedTuple):
-    """A draw is some sweeps, each of the subjects and then the parameters, and a joint path."""
+    """A draw is some sweeps, each of the subjects, then the parameters, and then perhaps both."""
 
     sweeps: int = 1
     rounds: int = 1  # of proposals, in one move of the subjects
     period: int = 1  # sweeps from one move of the subjects to the next
-    joint_leaps: int = 0
+    joint_steps: int = 0  # leapfrog steps in a joint path
 
 
 class Sweeper:
@@ -36,7 +36,7 @@ class Sweeper:
         self, state: State, rng: np.random.Generator, tune: bool
     ) -> tuple[State, list[Outcome]]:
         """The next state, and what each of the step's moves last did in this draw."""
-        sweeps, rounds, period, joint_leaps = self.schedule
+        sweeps, rounds, period, joint_steps = self.schedule
         subjects = parameters = joint = SKIPPED
         for _ in range(sweeps):
             if self.subjects and self._swept % period == 0:
@@ -48,11 +48,12 @@ class Sweeper:
             if self.parameters:
                 state, outcome = self.parameters(state, rng, tune)
                 parameters = outcome.after(parameters)
+            if self.joint and joint_steps:
+                state, outcome = self.joint(state, joint_steps, rng, tune)
+                joint = outcome.after(joint)
             if tune:
                 self.visited.append(state.x)
             self._swept += 1
-        if self.joint and joint_leaps:
-            state, joint = self.joint(state, joint_leaps, rng, tune)
         if self.joint:
             return state, [subjects, parameters, joint]
         return state, [subjects if self.subjects else parameters]

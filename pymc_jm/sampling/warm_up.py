@@ -24,8 +24,7 @@ MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved, if half do in
 MAX_PERIOD = 3  # the subjects' own draws must still mix
 MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
 MAX_GROWTH = 3  # of the sweeps, in one window: an early one may be slow only because it still drifts
-JOINT_FROM = 24  # sweeps; a joint path halved the benchmarks' speed near 10, and tripled it near 100
-JOINT_SAVING = 4  # what the sweeps are then cut by; the path costs as much as those that stay
+LONG_LAG = 16  # sweeps; up to here, joint paths made the benchmarks no faster
 MAX_EVALUATIONS = 1024  # in a draw, as in NUTS
 MAX_EVALUATIONS_BESIDE_OTHERS = 32  # more cannot hurry a variable that another step moves once a draw
 
@@ -96,16 +95,18 @@ class WarmUp:
         self._lags.append(_decorrelating_lag(visited))
         needed = round(geometric_mean(self._lags[-2:]))  # one excursion can double a window's lag
         leaps = proposal.leaps if isinstance(proposal, Hamiltonian) else 1
-        rounds = 1 if self._is_normal else min(max(2, self._target.shape[0]), MAX_ROUNDS)
         period = 1
         if self._is_normal and sweeper.gradient_changes and isinstance(proposal, Hamiltonian):
             period = _period(proposal, np.array(sweeper.gradient_changes))
-        cost = rounds + 1 + leaps
+        rounds = 1 if self._is_normal else min(self._target.shape[0], MAX_ROUNDS)
+        sweeps, joint_steps = min(needed, MAX_GROWTH * sweeper.schedule.sweeps), 0
+        if sweeper.joint and is_last and needed >= LONG_LAG:
+            # A random walk of so many sweeps goes only as far as their square root in one direction.
+            sweeps = round(needed**0.5)
+            joint_steps = leaps * sweeps
         limit = MAX_EVALUATIONS_BESIDE_OTHERS if self._target.others.size else MAX_EVALUATIONS
-        sweeps = max(1, min(needed, MAX_GROWTH * sweeper.schedule.sweeps, limit // cost))
-        if is_last and sweeper.joint and sweeps >= JOINT_FROM:
-            return Schedule(sweeps // JOINT_SAVING, rounds, period, sweeps // JOINT_SAVING * cost)
-        return Schedule(sweeps, rounds, period)
+        sweeps = min(sweeps, limit // (rounds + 1 + leaps + joint_steps))
+        return Schedule(max(1, sweeps), rounds, period, joint_steps)
 
 
 def _misfit(target: Target, x: Array, rng: np.random.Generator) -> float:

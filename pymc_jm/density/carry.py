@@ -19,6 +19,7 @@ type Array = np.ndarray
 ROUNDING = 1e-12  # relative to one; keeps a singular matrix invertible, and changes nothing else
 LAPLACE_RADIUS = 0.03  # in SDs: near enough for the mode's own curvature, and far enough for rounding
 MAX_WIDENINGS = 5  # each takes the square root of the error in a kink's scale
+CENTRING = 2
 RIDGE = 1e-3  # halves the growth of a curvature that is 3% of its subject's precision, as that is noise
 RIDGE_PER_MISFIT = 0.5  # without it, growth fitted to a skewed subject's few draws stalled some chains
 
@@ -77,6 +78,12 @@ def _at_anchor(target: Target, x: Array, points: Array) -> Approximation:
     axes = root @ axes
     curvature = axes * np.maximum(1 - priors_share, 0)[:, None, :] @ axes.mT
 
+    # Growing data pull a subject towards their own mode, so centre on that as far as they are strong.
+    pull = prior[:, None] * mean
+    for _ in range(CENTRING):
+        step = inverse.mT @ (inverse @ pull)
+        mean, pull = mean + step, pull - curvature @ step
+
     # From z to the scaled effects d.
     followed, scale, spread, prior_mean = plain.evaluate(x, points[0]).loading
     spread = spread.T[..., None] if spread.size else np.ones((1, 1, 1))
@@ -86,7 +93,7 @@ def _at_anchor(target: Target, x: Array, points: Array) -> Approximation:
         anchor=np.concatenate([followed, target.rest]),
         prior=prior,
         curvature=np.ascontiguousarray((unscale.mT @ curvature @ unscale).transpose(1, 2, 0)),
-        gradient=np.ascontiguousarray((unscale.mT @ (prior[:, None] * mean))[..., 0].T),
+        gradient=np.ascontiguousarray((unscale.mT @ pull)[..., 0].T),
         centre=np.ascontiguousarray(centre),
     )
 
@@ -202,24 +209,3 @@ def _least_squares(target: Target, x: Array, us: list[Array]) -> tuple[Array, Ar
 def fisher_divergence(state: State) -> Array:
     """At one point, how far each subject's u is from a standard normal, whose gradient is -u."""
     return ((state.subject_gradient + state.u) ** 2).mean(axis=0)
-
-
-def with_noise_shares(target: Target, fitted: Approximation, draws: Array) -> Approximation:
-    """A fresh fit, with the share of each curvature's growth over these draws of x that is a scale's.
-
-    Along a residual SD the data's gradient grows with their curvature, and along a hazard it does not.
-    """
-    is_scale = np.isin(fitted.followed, np.flatnonzero(target.is_logarithmic))
-    is_other = (fitted.followed < draws.shape[1]) & ~is_scale
-    slopes = fitted.slopes.reshape(len(is_scale), 2, *target.shape).copy()
-
-    def growth_variance(is_included: Array) -> Array:
-        spread = np.linalg.qr((draws - draws.mean(axis=0))[:, fitted.followed[is_included]], mode="r")
-        squares = (np.tensordot(row, slopes[is_included, 1], 1) ** 2 for row in spread)
-        return sum(squares, np.zeros(target.shape))
-
-    noise = growth_variance(is_scale)
-    noise_share = noise / (noise + growth_variance(is_other) + ROUNDING)
-    for shift, growth in slopes:
-        shift -= noise_share * growth * fitted.gradient  # so that the first derivatives stay as fitted
-    return fitted._replace(slopes=slopes.reshape(fitted.slopes.shape), noise_share=noise_share)

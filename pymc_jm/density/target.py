@@ -38,7 +38,6 @@ class Approximation(NamedTuple):
     curvature: np.ndarray
     gradient: np.ndarray
     centre: np.ndarray
-    noise_share: np.ndarray
 
 
 class State(NamedTuple):
@@ -192,7 +191,6 @@ class Target:
             curvature=np.zeros((q, q, n)),
             gradient=np.zeros((q, n)),
             centre=np.zeros((q, n)),
-            noise_share=np.zeros((q, n)),
         )
 
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:

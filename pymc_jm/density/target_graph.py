@@ -155,7 +155,7 @@ class TargetGraph:
         )
         anchor, followed = pt.dvector("anchor"), pt.lvector("followed")
         arrays = [pt.dvector("prior"), pt.fmatrix("slopes"), pt.dtensor3("curvature")]
-        arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre"), pt.dmatrix("noise_share")]
+        arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre")]
         owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
         self.context = [anchor, followed, *arrays, *owners]
         inputs = loading(self.x, self.u)

@@ -1,13 +1,13 @@
 """The carry's map from u to standardised effects z, its inverse and its gradient.
 
-With d = m + r S z the scaled effects, where the diagonal r is a subject's own `spread` if it has one, and
-t the parameters' offset from the anchor, a subject's data contribute roughly h'd - d'Ld / 2, where
+With d = m + r S z the effects as the data see them, where the diagonal r is a subject's own `spread`
+if it has one, and t the followed values' offset from the anchor, a subject's data contribute roughly
+h'd - d'Ld / 2, where
 
-    L = E curvature E,    h = E F (gradient + G t) + L centre,
-    E = diag(exp(W t)),   F = 1 + noise_share (E - 1),
+    L = E curvature E,    h = E (gradient + G t) + L centre,    E = diag(exp(W t)),
 
-and each row of `slopes` holds a column of G, then of W. F = E is exact for a residual SD, and
-F = 1 is the closer for a hazard. With K the prior precision of z and C C' = K + S'rLrS,
+and each row of `slopes` holds a column of G, then of W. With K the prior precision of z and
+C C' = K + S'rLrS,
 
     z = C^-T (C^-1 S'r(h - Lm) + u).
 
@@ -88,9 +88,9 @@ def _offsets(x: Array, rest: Array, anchor: Array, followed: Array) -> Array:
 
 @njit(**INNER)
 def _data_part(
-    offset: Array, slopes: Array, curvature: Array, gradient: Array, centre: Array, noise_share: Array
-) -> tuple[Array, Array, Array]:
-    """L, h, and for the gradient: EF, dlog E / d(W t), and what F adds to dh / dlog E."""
+    offset: Array, slopes: Array, curvature: Array, gradient: Array, centre: Array
+) -> tuple[Array, Array, Array, Array]:
+    """L, h, and for the gradient: E, and dlog E / d(W t)."""
     q, n = centre.shape
     flat = np.zeros(2 * q * n)
     for start in range(0, len(flat), CHUNK):
@@ -100,26 +100,22 @@ def _data_part(
             for i in range(at, at + min(CHUNK, np.uint64(len(flat) - start))):
                 flat[i] += weight * slopes[k, i]
     linear = flat.reshape(2 * q, n)
-    kept, shift, growth = np.empty((3, q, n)), np.empty((q, n)), np.empty((q, n))
+    shift, growth, rate = np.empty((q, n)), np.empty((q, n)), np.empty((q, n))
     for j in range(q):
         for i in range(n):
             # exp(4 asinh(x / 4)) is exp(x) to second order, and cannot overflow far from the anchor.
             x = linear[q + j, i] / 4
             hypotenuse = np.sqrt(1 + x * x)
             growth[j, i] = (x + hypotenuse) ** 4
-            kept[1, j, i] = 1 / hypotenuse
-        for i in range(n):
-            pull, both = gradient[j, i] + linear[j, i], noise_share[j, i] * growth[j, i] ** 2
-            kept[0, j, i] = (1 - noise_share[j, i]) * growth[j, i] + both
-            kept[2, j, i] = both * pull
-            shift[j, i] = kept[0, j, i] * pull
+            rate[j, i] = 1 / hypotenuse
+            shift[j, i] = growth[j, i] * (gradient[j, i] + linear[j, i])
     precision = curvature.copy()
     for j in range(q):
         for k in range(q):
             _multiply(precision[j, k], growth[j])
             _multiply(precision[j, k], growth[k])
             _add_product(shift[j], 1.0, precision[j, k], centre[k])
-    return precision, shift, kept
+    return precision, shift, growth, rate
 
 
 @njit(**INNER)
@@ -179,7 +175,6 @@ def carry(
     curvature: Array,
     gradient: Array,
     centre: Array,
-    noise_share: Array,
 ) -> tuple[Array, ...]:
     """z and log det dz/du, then what the gradient needs."""
     offset = _offsets(x, rest, anchor, followed)
@@ -187,12 +182,11 @@ def carry(
     if prior_mean.size:
         for j in range(len(u)):
             _add_scaled(centre[j], -1.0, prior_mean[j])
-    precision, shift, kept = _data_part(offset, slopes, curvature, gradient, centre, noise_share)
+    precision, shift, growth, rate = _data_part(offset, slopes, curvature, gradient, centre)
     if spread.size:
         for j in range(len(u)):
             _multiply(shift[j], spread[j])
-            _multiply(kept[0, j], spread[j])
-            _multiply(kept[2, j], spread[j])
+            _multiply(growth[j], spread[j])
             for k in range(len(u)):
                 _multiply(precision[j, k], spread[j])
                 _multiply(precision[j, k], spread[k])
@@ -203,7 +197,7 @@ def carry(
     log_det = np.zeros(1)
     for j in range(len(z)):
         log_det[0] += _sum_logs(root[j, j])
-    return z, log_det, root, mean, centre, scaled, precision, shift, kept
+    return z, log_det, root, mean, centre, scaled, precision, shift, growth, rate
 
 
 @njit(**JIT)
@@ -253,7 +247,8 @@ def subject_gradients(
     scaled: Array,
     precision: Array,
     shift: Array,
-    kept: Array,
+    growth: Array,
+    rate: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Gradients with respect to each subject's (G t, W t), S, r and m, given that of u."""
     q, n = u.shape
@@ -281,9 +276,8 @@ def subject_gradients(
             spread_bar[j, i] = growth_bar[i] / spread[j, i]
             back[i] /= spread[j, i]
         _add_product(growth_bar, -1.0, back, centre[j])
-        _add_product(growth_bar, 1.0, shift_bar[j], kept[2, j])
-        _multiply(growth_bar, kept[1, j])
-        _add_product(linear_bar[j], 1.0, shift_bar[j], kept[0, j])
+        _multiply(growth_bar, rate[j])
+        _add_product(linear_bar[j], 1.0, shift_bar[j], growth[j])
     return linear_bar, scale_bar, spread_bar, mean_bar
 
 
@@ -304,13 +298,14 @@ def carry_gradient(
     scaled: Array,
     precision: Array,
     shift: Array,
-    kept: Array,
+    growth: Array,
+    rate: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:
     """Gradients with respect to x, S, r, m and u. `y_bar` is the gradient with respect to y."""
     u_bar = z_bar.copy()
     _solve(root, u_bar)
     linear_bar, scale_bar, spread_bar, mean_bar = subject_gradients(
-        u_bar, log_det_bar[0], scale, spread, u, root, mean, centre, scaled, precision, shift, kept
+        u_bar, log_det_bar[0], scale, spread, u, root, mean, centre, scaled, precision, shift, growth, rate
     )
     x_bar, flat = np.zeros(len(x)), linear_bar.ravel()
     for start in range(0, len(flat), CHUNK):
@@ -329,7 +324,7 @@ class Carry(Kernel):
     differentiable = 5, 2
 
     def shapes(self, x: Any, scale: Any, spread: Any, prior_mean: Any, u: Any, *_: Any) -> Shapes:
-        return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 2, 3, 3, 2, 3))]
+        return [u.type.shape, (1,), *((None,) * ndim for ndim in (3, 2, 2, 3, 3, 2, 2, 2))]
 
     def context(self, inputs: Variables, outputs: Variables) -> Variables:
         followed, _, slopes = inputs[7:10]

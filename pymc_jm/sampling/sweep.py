@@ -28,9 +28,7 @@ class Sweeper:
         self.joint = JointMove(subjects, parameters) if subjects and parameters else None
         self.schedule = Schedule()
         self._swept = 0
-        # For warm-up: x after each sweep, and how each move of the subjects changed its gradient.
-        self.visited: list[np.ndarray] = []
-        self.gradient_changes: list[np.ndarray] = []
+        self.visited: list[np.ndarray] = []  # x after each sweep of warm-up's present window
 
     def __call__(
         self, state: State, rng: np.random.Generator, tune: bool
@@ -40,10 +38,7 @@ class Sweeper:
         subjects = parameters = joint = SKIPPED
         for _ in range(sweeps):
             if self.subjects and self._swept % period == 0:
-                before = state.gradient
                 state, outcome = self.subjects(state, rounds, rng, tune)
-                if tune:
-                    self.gradient_changes.append(state.gradient - before)
                 subjects = outcome.after(subjects)
             if self.parameters:
                 state, outcome = self.parameters(state, rng, tune)

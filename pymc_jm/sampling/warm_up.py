@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from pymc_jm.density.carry import carry_at_modes, fisher_divergence, fit_carry, with_noise_shares
+from pymc_jm.density.carry import carry_at_modes, fisher_divergence, fit_carry
 from pymc_jm.density.graphs import Point
 from pymc_jm.density.target import Approximation, State, Target
 from pymc_jm.proposals import Hamiltonian, Proposal
@@ -21,7 +21,7 @@ MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay near 0.01, and 
 POINTS_PER_EFFECT = 32  # half as many cost a quarter of the speed on curved and on bimodal subjects
 MAX_POINT_VALUES = 10_000_000  # the fit holds about a dozen arrays of this size, in 1 GB
 MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved, if half do in each
-MAX_PERIOD = 3  # the subjects' own draws must still mix
+PERIOD = 3  # of the subjects' move, where the parameters mix in one sweep; their own draws must mix too
 MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
 MAX_GROWTH = 3  # of the sweeps, in one window: an early one may be slow only because it still drifts
 LONG_LAG = 16  # sweeps; up to here, joint paths made the benchmarks no faster
@@ -46,14 +46,13 @@ class WarmUp:
             window = bisect_right(self._ends, self._count + 1) - 1
             visited = np.array(sweeper.visited)
             if self._target.effects and window in CARRY_WINDOWS:
-                fitted = self._carry(visited.mean(axis=0), state, rng)
-                state = self.adopt(with_noise_shares(self._target, fitted, visited), state, point)
+                state = self.adopt(self._carry(visited.mean(axis=0), state, rng), state, point)
             if sweeper.parameters:
                 proposal = sweeper.parameters.proposal
                 if self._chooses_sweeps and window >= CARRY_WINDOWS[0]:
                     sweeper.schedule = self._schedule(proposal, visited, window == len(self._ends) - 1)
                 proposal.learn(state)
-            sweeper.visited, sweeper.gradient_changes = [], []
+            sweeper.visited = []
         self._count += 1
         return state
 
@@ -95,9 +94,7 @@ class WarmUp:
         self._lags.append(_decorrelating_lag(visited))
         needed = round(geometric_mean(self._lags[-2:]))  # one excursion can double a window's lag
         leaps = proposal.leaps if isinstance(proposal, Hamiltonian) else 1
-        period = 1
-        if self._is_normal and sweeper.gradient_changes and isinstance(proposal, Hamiltonian):
-            period = _period(proposal, np.array(sweeper.gradient_changes))
+        period = PERIOD if self._is_normal and needed == 1 else 1
         rounds = 1 if self._is_normal else min(self._target.shape[0], MAX_ROUNDS)
         sweeps, joint_steps = min(needed, MAX_GROWTH * sweeper.schedule.sweeps), 0
         if sweeper.joint and is_last and needed >= LONG_LAG:
@@ -122,15 +119,3 @@ def _decorrelating_lag(draws: Array) -> int:
         if len(draws) == 1 or (((draws[lag:] - draws[:-lag]) ** 2).mean(axis=0) > least_jump).all():
             break
     return int(lag)
-
-
-def _period(proposal: Hamiltonian, gradient_changes: Array) -> int:
-    """Move the subjects less often if that hardly shifts the parameters' conditional.
-
-    A period multiplies the autocorrelation time by about 1 + 2 period share, where `share` is the
-    fraction of missing information, and a sweep's cost by 1 + 2 / (period leaps).
-    """
-    covariance = proposal.root @ proposal.root.T
-    shifts = ((gradient_changes @ covariance) ** 2).mean(axis=0)
-    share = (shifts / np.diagonal(covariance)).max() / 2
-    return int(np.clip(np.nan_to_num((proposal.leaps * share) ** -0.5), 1, MAX_PERIOD))

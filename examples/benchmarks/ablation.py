@@ -14,6 +14,7 @@ from batches import run_missing
 from speed import QUIETLY, default_steps, stored
 from workloads import available_workloads
 
+from pymc_jm.density import carry
 from pymc_jm.density.target import Target
 from pymc_jm.proposals import Hamiltonian, hamiltonian
 from pymc_jm.sampling import warm_up
@@ -30,11 +31,11 @@ def shares(langevin: float, student: float) -> mock._patch:
 SWITCHES: dict[str, Callable[[], AbstractContextManager]] = {
     "nothing": nullcontext,
     "the carry from draws": lambda: mock.patch.object(warm_up, "MAX_MISFIT", math.inf),
-    "noise shares": lambda: mock.patch.object(warm_up, "with_noise_shares", lambda _, fitted, x: fitted),
+    "centring": lambda: mock.patch.object(carry, "CENTRING_STEPS", 0),
     "Langevin steps": lambda: shares(0.0, 0.8),
     "t draws": lambda: shares(0.8, 0.0),
     "redraws": lambda: shares(0.6, 0.4),
-    "the period": lambda: mock.patch.object(warm_up, "MAX_PERIOD", 1),
+    "joint paths": lambda: mock.patch.object(warm_up, "LONG_LAG", math.inf),
     "sweeps": lambda: mock.patch.object(warm_up, "MAX_GROWTH", 1),
     "the boundary at zero": lambda: mock.patch.object(Hamiltonian, "_learn_boundaries"),
     "the retry": lambda: mock.patch.object(hamiltonian, "MAX_ERROR", math.inf),

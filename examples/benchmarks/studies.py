@@ -85,13 +85,47 @@ def ticks() -> None:
     pm.Poisson("y", pt.exp(log_mean), observed=table["TICKS"])
 
 
+def indometacin() -> None:
+    """Biexponential elimination after an injection, in 6 people (Kwan and others, 1976)."""
+    table = data("datasets", "Indometh")
+    (who, n), t = subjects_of(table["Subject"]), table["time"].to_numpy()
+    mean = pm.Normal("mean", [1, 0.7, -0.7, -1.3], 0.5)
+    b = pm.Normal("b", shape=(n, 4)) * pm.HalfNormal("sd", 0.5, shape=4) + mean
+    fast, fast_rate, slow, slow_rate = (pt.exp(b[:, k])[who] for k in range(4))
+    curve = fast * pt.exp(-fast_rate * t) + slow * pt.exp(-slow_rate * t)
+    pm.LogNormal("conc", pt.log(curve), pm.HalfNormal("sigma", 0.5), observed=table["conc"])
+
+
+def soybeans() -> None:
+    """Logistic growth in 48 plots, over three years (Davidian and Giltinan, 1995)."""
+    table = data("nlme", "Soybean")
+    (who, n), t = subjects_of(table["Plot"]), table["Time"].to_numpy()
+    year, years = subjects_of(table.groupby(who)["Year"].first())
+    mean = pm.Normal("mean", [3, 4, 2], 1, shape=(years, 3))
+    b = pm.Normal("b", mean[year], pm.HalfNormal("sd", 0.5, shape=3), shape=(n, 3))
+    middle, pace = pt.exp(b[:, 1])[who], pt.exp(b[:, 2])[who]
+    log_weight = b[who, 0] - pt.softplus((middle - t) / pace)
+    pm.LogNormal("weight", log_weight, pm.HalfNormal("sigma", 0.5), observed=table["weight"])
+
+
+def melanoma() -> None:
+    """Deaths in 354 counties, in 78 regions of 9 nations (Langford, Bentham and McDonald, 1998)."""
+    table = data("mlmRev", "Mmmec")
+    (who, n), (nation, nations) = subjects_of(table["region"]), subjects_of(table["nation"])
+    by_nation = pm.HalfNormal("nation_sd") * pm.Normal("nation", shape=nations)[nation]
+    by_region = pm.HalfNormal("region_sd") * pm.Normal("b", shape=n)[who]
+    x = np.c_[np.ones(len(table)), table["uvb"] / 10]
+    log_ratio = x @ pm.Normal("beta", 0, 2, shape=2) + by_nation + by_region
+    pm.Poisson("y", table["expected"].to_numpy() * pt.exp(log_ratio), observed=table["deaths"])
+
+
 def built(study: Callable[[], None]) -> pm.Model:
     with pm.Model() as model:
         study()
     return model
 
 
-STUDIES = [theophylline, chicks, seizures, ordinal, aggression, ticks]
+STUDIES = [theophylline, chicks, seizures, ordinal, aggression, ticks, indometacin, soybeans, melanoma]
 
 if __name__ == "__main__":
     report({study.__name__: hand_written(partial(built, study)) for study in STUDIES})

@@ -19,7 +19,7 @@ type Array = np.ndarray
 ROUNDING = 1e-12  # relative to one; keeps a singular matrix invertible, and changes nothing else
 LAPLACE_RADIUS = 0.03  # in SDs: near enough for the mode's own curvature, and far enough for rounding
 MAX_WIDENINGS = 5  # each takes the square root of the error in a kink's scale
-CENTRING = 2
+CENTRING_STEPS = 2  # none halved the speed with two visits a subject, and six with 40 subjects
 RIDGE = 1e-3  # halves the growth of a curvature that is 3% of its subject's precision, as that is noise
 RIDGE_PER_MISFIT = 0.5  # without it, growth fitted to a skewed subject's few draws stalled some chains
 
@@ -35,7 +35,8 @@ def carry_at_modes(target: Target, x: Array, near: State) -> Approximation:
     mode, precision = _modes(target, x, near)
     for _ in range(MAX_WIDENINGS):
         points = _around(mode, precision)
-        narrower, (_, precision) = precision, _gaussians(target, x, points)
+        narrower = precision
+        _, precision = _gaussians(target, x, points)
         if (np.einsum("nii->ni", narrower) < MISJUDGED * np.einsum("nii->ni", precision)).all():
             break
     return fit_carry(target, x, points)
@@ -80,9 +81,10 @@ def _at_anchor(target: Target, x: Array, points: Array) -> Approximation:
 
     # Growing data pull a subject towards their own mode, so centre on that as far as they are strong.
     pull = prior[:, None] * mean
-    for _ in range(CENTRING):
+    for _ in range(CENTRING_STEPS):
         step = inverse.mT @ (inverse @ pull)
-        mean, pull = mean + step, pull - curvature @ step
+        mean = mean + step
+        pull = pull - curvature @ step
 
     # From z to the scaled effects d.
     followed, scale, spread, prior_mean = plain.evaluate(x, points[0]).loading
@@ -140,7 +142,8 @@ def _with_slopes(target: Target, x: Array, points: Array) -> Approximation:
 
     That variance is the missing information, which sets how slowly the parameter mixes.
     """
-    still, (q, n) = target.approximation, target.shape
+    still = target.approximation
+    q, n = target.shape
     start = target.evaluate(x, points[0])
     us = [uncarry(z, start.root, start.mean) for z in points]
     directions = _directions(target, start)
@@ -175,11 +178,11 @@ def _with_slopes(target: Target, x: Array, points: Array) -> Approximation:
 
 def _directions(target: Target, state: State) -> Array:
     """In each row, the change in x that moves one of the followed values alone."""
-    step = 1e-6
+    step = ROUNDING**0.5
     moved = [target.evaluate(x, state.u).loading[0] for x in state.x + step * np.eye(len(state.x))]
     jacobian = finite(np.reshape(moved, 2 * state.x.shape) - state.loading[0]) / step
     unit = np.abs(jacobian).max(axis=0, initial=ROUNDING)
-    return np.linalg.pinv(jacobian / unit, rtol=1e-8) / unit[:, None]
+    return np.linalg.pinv(jacobian / unit, rtol=step) / unit[:, None]
 
 
 def _least_squares(target: Target, x: Array, us: list[Array]) -> tuple[Array, Array]:

@@ -9,6 +9,9 @@ import numpy as np
 from pymc_jm.density.target import State
 
 CHANGE = 3e-5  # in the log-density, that a difference aims at
+LEEWAY = 30  # the factor by which it may miss, and stay far from both rounding error and one
+FLAT = 1e-10  # a curvature, relative to the diagonal, that differences cannot tell from none
+WIDEST_LOG_SD = 2.0  # a log scale is flat in one tail, but no posterior on it is much wider
 MISJUDGED = 4.0  # times the expected curvature, past which a leapfrog step of one SD diverges
 MAX_SHORTENINGS = 10  # of a difference; each gains at least a factor of two
 
@@ -20,7 +23,7 @@ class Differentiable(Protocol):
 
 
 def difference_step[T](
-    attempt: Callable[[float], tuple[float, T]], step: float = 1e-5
+    attempt: Callable[[float], tuple[float, T]], step: float = CHANGE
 ) -> tuple[float, T]:
     """A step that changes the log-density by well over rounding error and well under one.
 
@@ -29,11 +32,11 @@ def difference_step[T](
     """
     for remaining in range(MAX_SHORTENINGS, -1, -1):
         change, result = attempt(step)
-        is_small = abs(change) < 1e-6
-        if not remaining or (step > 1 if is_small else abs(change) < 1e-3):
+        is_small = abs(change) < CHANGE / LEEWAY
+        if not remaining or (step > 1 if is_small else abs(change) < CHANGE * LEEWAY):
             break
         # The change goes as the step or, at a mode, as its square.
-        step *= np.clip(np.nan_to_num(CHANGE / np.abs(change)) ** (2 / 3), 1e-3, 1e3)
+        step *= np.clip(np.nan_to_num(CHANGE / np.abs(change)) ** (2 / 3), LEEWAY**-2, LEEWAY**2)
     return step, result
 
 
@@ -44,17 +47,16 @@ def inverse_curvature_root(target: Differentiable, state: State) -> np.ndarray:
         moved = target.evaluate(state.x + step * axis, state.u)
         return moved.log_density - state.log_density, moved
 
-    guesses = np.nan_to_num(CHANGE / np.abs(state.gradient)).clip(1e-12, 1e-3)
+    guesses = np.nan_to_num(CHANGE / np.abs(state.gradient)).clip(FLAT, CHANGE * LEEWAY)
     tried = map(difference_step, (partial(shifted, axis) for axis in np.eye(len(state.x))), guesses)
     curvature = np.array([(state.gradient - moved.gradient) / step for step, moved in tried])
     curvature[~np.isfinite(curvature)] = 0
-    # A log scale is flat in one tail, and no posterior on it is much wider than 2.
-    ridge = np.where(target.is_logarithmic, 0.25, 0.0)
+    ridge = np.where(target.is_logarithmic, WIDEST_LOG_SD**-2, 0.0)
     diagonal = np.abs(np.diagonal(curvature))
     ridge[diagonal + ridge == 0] = 1
     unit = 1 / np.sqrt(diagonal + ridge)
     values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 * np.outer(unit, unit))
-    absolute = (vectors * np.maximum(np.abs(values), 1e-10)) @ vectors.T + np.diag(ridge * unit**2)
+    absolute = (vectors * np.maximum(np.abs(values), FLAT)) @ vectors.T + np.diag(ridge * unit**2)
     values, vectors = np.linalg.eigh(absolute)
     return unit[:, None] * vectors / np.sqrt(values)
 

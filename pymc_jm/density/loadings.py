@@ -36,7 +36,7 @@ class Image(NamedTuple):
 def find_loading(
     model: pm.Model, effects: RandomEffects, terms: Sequence[TensorVariable], point: Point
 ) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
-    """A square S, a diagonal r and d, as late as possible, such that `terms` see z through d = m + r S z.
+    """A square S, a diagonal r, and the latest d = m + r S z through which `terms` see z.
 
     r has a column for each subject, or none if all subjects are scaled alike. So has d, or none if no
     parameter shifts it.
@@ -77,7 +77,7 @@ def find_loading(
         image.spread.shape[image.axis] for image in chosen.values() if image.spread is not None
     ]:
         spread = pt.concatenate([_spread_rows(image, counts[0]) for image in chosen.values()])
-    steps = [x.owner for x in set(chosen).union(*map(lineage.get, chosen)) - {effects.z}]
+    steps = [x.owner for x in set(chosen).union(*(lineage[x] for x in chosen)) - {effects.z}]
     sums = [node for node in steps if isinstance(getattr(node.op, "scalar_op", None), ps.Add | ps.Sub)]
     if any(depends_on(x, model.value_vars) for node in sums for x in node.inputs if x not in images):
         shifted = pt.concatenate([_rows(variable, image.axis) for variable, image in chosen.items()])

@@ -11,7 +11,7 @@ from pymc_jm.density.factors import Factor
 from pymc_jm.density.graphs import Point
 from pymc_jm.errors import ModelError
 
-NOBODY = -1  # the owner of a term that no subject's effects change
+NOBODY = -1  # the subject index of a term that no subject's effects change
 
 
 class Probe(NamedTuple):
@@ -26,7 +26,7 @@ def halves(count: int) -> Iterator[np.ndarray]:
         yield ~is_one
 
 
-def find_owners(
+def find_subject_indices(
     evaluate: Callable[[Point], list[np.ndarray]],
     factors: Sequence[Factor],
     effects: Sequence[TensorVariable],
@@ -40,8 +40,8 @@ def find_owners(
     under both couples subjects.
     """
     count = len(probes[0].point[effects[0].name])
-    ones: list = [np.where(owner == NOBODY, 0, owner) for owner in known] or [0] * len(factors)
-    zeros: list = [np.where(owner == NOBODY, 0, ~owner) for owner in known] or [0] * len(factors)
+    ones: list = [np.where(index == NOBODY, 0, index) for index in known] or [0] * len(factors)
+    zeros: list = [np.where(index == NOBODY, 0, ~index) for index in known] or [0] * len(factors)
     for point, shifted in probes:
         before = evaluate(point)
         for half, chosen in enumerate(halves(count)):

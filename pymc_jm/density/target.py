@@ -11,15 +11,15 @@ import pymc as pm
 import pytensor
 from pymc.initial_point import make_initial_point_fn
 from pymc.pytensorf import compile as compile_graph
-from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on, direct, point_function
 from pymc_jm.density.scales import is_cholesky
-from pymc_jm.density.subjects import Probe, find_owners, random_probes
+from pymc_jm.density.subjects import Probe, find_subject_indices, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
 from pymc_jm.ops.carry_kernels import carry, uncarry
@@ -96,7 +96,8 @@ class Target:
         self._names = [v.name for v in self.own.values + self.others.values + carried_values]
         self.rest = self.others.pack(point)
         outputs = graph.outputs(with_gradients=needs_gradient or self.effects is not None)
-        self._data = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable)]
+        read = graph_inputs(outputs + (self.effects.rvs if self.effects else []))  # with their shapes
+        self._data = [v for v in read if isinstance(v, TensorSharedVariable)]
         if self.effects:
             self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
             self._terms = point_function(model, [f.terms.ravel() for f in self.subject_factors])
@@ -152,23 +153,25 @@ class Target:
         assert self.effects
         self._probed_data = []  # so that data which are refused below are refused again
         probes = random_probes(self.model, self.effects.values, self.origin)
-        self._first_owners = find_owners(self._terms, self.subject_factors, self.effects.values, probes)
+        self._probed_indices = find_subject_indices(
+            self._terms, self.subject_factors, self.effects.values, probes
+        )
         self.shape = self.effects.width, len(self.origin[self.effects.values[0].name])
         self.reset()
         self._probed_data = data
 
     def reset(self) -> None:
         """Forget all that a chain or a search has learnt."""
-        self.owners = [owner.copy() for owner in self._first_owners]
+        self.subject_indices = [index.copy() for index in self._probed_indices]
         self.weights = np.ones(self.shape[1] + 1)  # of each subject, then of the terms of nobody
-        self._included = np.ones(len(self.owners))
+        self._included = np.ones(len(self.subject_indices))
         self.approximation = self.identity()
 
     def probe(self, move: Probe) -> None:
         """Add the dependences that a move exposed."""
         assert self.effects
-        self.owners = find_owners(
-            self._terms, self.subject_factors, self.effects.values, [move], self.owners
+        self.subject_indices = find_subject_indices(
+            self._terms, self.subject_factors, self.effects.values, [move], self.subject_indices
         )
 
     @contextmanager
@@ -199,14 +202,14 @@ class Target:
             return State(x, None, float(density), float(jacobian), *outputs)
         weighting = (self._included, self.weights) if self._is_weighted else ()
         density, jacobian, *outputs = self._call(
-            x, u, self.rest, *self.approximation, *self.owners, *weighting
+            x, u, self.rest, *self.approximation, *self.subject_indices, *weighting
         )
         return State._make(
             [x, u, float(density), float(jacobian), *outputs[:7], outputs[7:11], outputs[11:]]
         )
 
     def locate(self, point: Point) -> list[np.ndarray]:
-        """x at PyMC's point, and z and the loading if effects are carried. Its rest holds from now on."""
+        """x at PyMC's point, and any carried effects' z and loading. Its rest holds from now on."""
         self.rest = self.others.pack(point)
         return self._locate(*(point[value.name] for value in self._located))
 

@@ -50,7 +50,7 @@ class _Sums:
 
 
 class TargetGraph:
-    """Inputs and outputs for a function of (x, u, rest, approximation, owners).
+    """Inputs and outputs for a function of (x, u, rest, approximation, indices).
 
     x holds the step's own variables on its scale, u the carried effects, and rest every other
     variable that the conditional depends on.
@@ -156,8 +156,8 @@ class TargetGraph:
         anchor, followed = pt.dvector("anchor"), pt.lvector("followed")
         arrays = [pt.dvector("prior"), pt.fmatrix("slopes"), pt.dtensor3("curvature")]
         arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre")]
-        owners = [pt.lvector(f"owner_{k}") for k in range(len(subject_terms))]
-        self.context = [anchor, followed, *arrays, *owners]
+        indices = [pt.lvector(f"subject_index_{k}") for k in range(len(subject_terms))]
+        self.context = [anchor, followed, *arrays, *indices]
         inputs = loading(self.x, self.u)
         z, log_det, root, mean, *_ = Carry()(*inputs, self.u, self.rest_input, anchor, followed, *arrays)
 
@@ -166,8 +166,8 @@ class TargetGraph:
         log_scale = _total([p.log_scale for p in effects.parts if p.log_scale is not None])
         by_subject = pt.concatenate([prior, [0.0]])  # the last place is for terms of nobody
         weights, included = pt.dvector("weights"), pt.dvector("included")
-        for k, (term, owner) in enumerate(zip(subject_terms, owners, strict=True)):
-            by_subject = by_subject[owner].inc(term.ravel() * (included[k] if self._selection else 1))
+        for k, (term, index) in enumerate(zip(subject_terms, indices, strict=True)):
+            by_subject = by_subject[index].inc(term.ravel() * (included[k] if self._selection else 1))
         effect_jacobian = pt.zeros_like(prior)
         for jacobian in jacobians:
             if jacobian.source in effects.rvs:

@@ -14,10 +14,10 @@ from pymc_jm.errors import ModelError
 def attribute(target: Target, subject_index: Mapping[str, ArrayLike]) -> None:
     """Use the user's index of a factor's rows, or their position if there is one per subject."""
     factors, subjects = target.subject_factors, target.shape[1]
-    if not any((subject == NOBODY).any() for subject in target.owners):
+    if not any((subject == NOBODY).any() for subject in target.subject_indices):
         return
     shapes = point_function(target.model, [factor.terms.shape for factor in factors])(target.origin)
-    for factor, subject, shape in zip(factors, target.owners, shapes, strict=True):
+    for factor, subject, shape in zip(factors, target.subject_indices, shapes, strict=True):
         if (subject != NOBODY).all():
             continue
         name = factor.source.name

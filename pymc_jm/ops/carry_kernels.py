@@ -305,7 +305,19 @@ def carry_gradient(
     u_bar = z_bar.copy()
     _solve(root, u_bar)
     linear_bar, scale_bar, spread_bar, mean_bar = subject_gradients(
-        u_bar, log_det_bar[0], scale, spread, u, root, mean, centre, scaled, precision, shift, growth, rate
+        u_bar,
+        log_det_bar[0],
+        scale,
+        spread,
+        u,
+        root,
+        mean,
+        centre,
+        scaled,
+        precision,
+        shift,
+        growth,
+        rate,
     )
     x_bar, flat = np.zeros(len(x)), linear_bar.ravel()
     for start in range(0, len(flat), CHUNK):

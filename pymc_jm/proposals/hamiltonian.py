@@ -10,13 +10,13 @@ from pymc_jm.density.differences import root_across_kinks
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
-from pymc_jm.proposals.leapfrog import Boundaries, leap, pulled_back, unlogged
+from pymc_jm.proposals.leapfrog import Boundaries, leapfrog_step, pulled_back, unlogged
 from pymc_jm.proposals.tuning import JITTER, StepSize, jittered
 
 type Array = np.ndarray
 
 TURN = 0.64 * math.pi  # a little past independence for a normal target, which offsets rejections
-MAX_LEAPS = 24  # in a path; a longer one is rejected more often than it pays
+MAX_STEPS = 24  # in a path; a longer one is rejected more often than it pays
 MAX_ERROR = 4.0  # in the energy, past which a path has diverged: its chance is under 2%
 SPLIT = 4  # of each step of a diverged path, which then stands 16 times the curvature
 FAR = 8.0  # in log units: how far down stands for zero, and how far a density falls to be negligible
@@ -63,21 +63,21 @@ class Hamiltonian(Proposal):
         self._ends: list[Array] = []
 
     @property
-    def leaps(self) -> int:
-        return min(math.ceil(TURN / self.step_size), MAX_LEAPS)
+    def steps(self) -> int:
+        return min(math.ceil(TURN / self.step_size), MAX_STEPS)
 
     def propose(self, target: Target, current: State, rng: np.random.Generator) -> tuple[State, float]:
         turn = jittered(TURN, rng)
-        leaps = min(math.ceil(turn / self.step_size), MAX_LEAPS)
-        angle = min(turn / leaps, self.step_size)
+        steps = min(math.ceil(turn / self.step_size), MAX_STEPS)
+        angle = min(turn / steps, self.step_size)
         momentum = rng.standard_normal(len(current.x))
-        self._path = path = self.follow(current, momentum, angle, leaps)
+        self._path = path = self.follow(current, momentum, angle, steps)
         if path.is_stable:
             return path.end, path.log_correction
         # Where the curvature is far above its average a chain would stick, so try shorter steps.
-        finer = self.follow(current, momentum, angle / SPLIT, leaps * SPLIT)
+        finer = self.follow(current, momentum, angle / SPLIT, steps * SPLIT)
         # For reversibility, the way back must need them too.
-        if finer.is_stable and not self.follow(finer.end, -finer.momentum, angle, leaps).is_stable:
+        if finer.is_stable and not self.follow(finer.end, -finer.momentum, angle, steps).is_stable:
             return finer.end, finer.log_correction
         return finer.end, -math.inf
 
@@ -86,22 +86,28 @@ class Hamiltonian(Proposal):
         start: State,
         momentum: Array,
         angle: float,
-        leaps: int,
-        leap_effects: Callable[[State, float, float], Array] | None = None,
+        steps: int,
+        move_effects: Callable[[State, float, float], Array] | None = None,
     ) -> Path:
-        """`leap_effects` gives the next u from a state, a kick and a drift. Without it, u is held."""
+        """`move_effects` gives the next u from a state, a kick and a drift. Without it, u is held."""
         kick, drift = math.tan(angle / 2), math.sin(angle)
         centre, power = self.boundaries
-        state, y, momentum = start, unlogged(start.x, centre, power), momentum.copy()
+        state = start
+        y = unlogged(start.x, centre, power)
+        momentum = momentum.copy()
         energy = momentum.dot(momentum) / 2
-        x, first_jacobian = leap(y, momentum, start.gradient, self.root, centre, power, kick, drift)
-        u = leap_effects(start, kick, drift) if leap_effects else start.u
-        for remaining in range(leaps - 1, -1, -1):
+        x, first_jacobian = leapfrog_step(
+            y, momentum, start.gradient, self.root, centre, power, kick, drift
+        )
+        u = move_effects(start, kick, drift) if move_effects else start.u
+        for remaining in range(steps - 1, -1, -1):
             state = self._target.evaluate(x, u)
             # Two half kicks meet between steps. The path ends on one, with no drift.
             sizes = (2 * kick, drift) if remaining else (kick, 0.0)
-            x, log_jacobian = leap(y, momentum, state.gradient, self.root, centre, power, *sizes)
-            u = leap_effects(state, *sizes) if leap_effects else u
+            x, log_jacobian = leapfrog_step(
+                y, momentum, state.gradient, self.root, centre, power, *sizes
+            )
+            u = move_effects(state, *sizes) if move_effects else u
             if not math.isfinite(state.log_density):
                 break
         fall = float(energy - momentum.dot(momentum) / 2)
@@ -116,7 +122,8 @@ class Hamiltonian(Proposal):
 
     def learn(self, current: State) -> None:
         if self._ends:
-            ends, self._ends = np.array(self._ends), []
+            ends = np.array(self._ends)
+            self._ends = []
             self._learn_boundaries(np.median(ends[:, 0, 0], axis=0), current.u)
             self._learn_curvature(ends)
             self._angle.restart()

@@ -68,7 +68,7 @@ def _drift(y: Array, momentum: Array, root: Array, power: Array, time: float) ->
 
 
 @njit(**JIT)
-def leap(
+def leapfrog_step(
     y: Array,
     momentum: Array,
     gradient: Array,

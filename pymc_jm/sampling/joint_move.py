@@ -25,19 +25,19 @@ class JointMove:
         self._angle = StepSize(0.5, JOINT_ACCEPTANCE, largest=1.0)
 
     def __call__(
-        self, state: State, leaps: int, rng: np.random.Generator, tune: bool
+        self, state: State, steps: int, rng: np.random.Generator, tune: bool
     ) -> tuple[State, Outcome]:
         proposal, reach = self._parameters.proposal, self._subjects.kick.size
         assert isinstance(proposal, Hamiltonian)
         momentum = rng.standard_normal(state.u.shape)
         energy = np.vdot(momentum, momentum) / 2
 
-        def leap_effects(at: State, kick: float, drift: float) -> np.ndarray:
+        def move_effects(at: State, kick: float, drift: float) -> np.ndarray:
             momentum[:] += kick * reach * at.subject_gradient
             return at.u + drift * reach * momentum
 
         angle = jittered(self._angle.size, rng)
-        path = proposal.follow(state, rng.standard_normal(len(state.x)), angle, leaps, leap_effects)
+        path = proposal.follow(state, rng.standard_normal(len(state.x)), angle, steps, move_effects)
         log_proposal = path.log_correction + energy - np.vdot(momentum, momentum) / 2
         state, outcome = self._parameters.decided(state, path.end, log_proposal, angle, rng)
         if tune:

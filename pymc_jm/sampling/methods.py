@@ -23,6 +23,7 @@ from pymc_jm.sampling.chain import Chain
 from pymc_jm.sampling.rule import Outcome, Ratio
 
 MANY_SUBJECTS = 2000  # from here on, the curvature at the mode leaves little to tune
+BRIEF_TUNE = 80  # draws that then find the step sizes; each parameter adds one, for the curvature
 
 
 class MetropolisStep(BlockedStep):
@@ -253,7 +254,7 @@ class JointMetropolis(MetropolisStep):
         proposal = Hamiltonian(target_accept)
         super().__init__(target, rvs + effects, labels, proposal, moves_subjects=True, sweeps=sweeps)
         if target.shape[1] >= MANY_SUBJECTS:
-            self.default_tune_steps = min(self.default_tune_steps, 80 + target.own.size)
+            self.default_tune_steps = min(self.default_tune_steps, BRIEF_TUNE + target.own.size)
 
 
 def steps(

@@ -21,7 +21,6 @@ MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay near 0.01, and 
 POINTS_PER_EFFECT = 32  # half as many cost a quarter of the speed on curved and on bimodal subjects
 MAX_POINT_VALUES = 10_000_000  # the fit holds about a dozen arrays of this size, in 1 GB
 MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved, if half do in each
-PERIOD = 3  # of the subjects' move, where the parameters mix in one sweep; their own draws must mix too
 MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
 MAX_GROWTH = 3  # of the sweeps, in one window: an early one may be slow only because it still drifts
 LONG_LAG = 16  # sweeps; up to here, joint paths made the benchmarks no faster
@@ -90,20 +89,19 @@ class WarmUp:
 
     def _schedule(self, proposal: Proposal, visited: Array, is_last: bool) -> Schedule:
         """Give each draw the sweeps that the slowest parameter needs."""
-        sweeper = self._sweeper
         self._lags.append(_decorrelating_lag(visited))
         needed = round(geometric_mean(self._lags[-2:]))  # one excursion can double a window's lag
-        leaps = proposal.leaps if isinstance(proposal, Hamiltonian) else 1
-        period = PERIOD if self._is_normal and needed == 1 else 1
+        steps = proposal.steps if isinstance(proposal, Hamiltonian) else 1
         rounds = 1 if self._is_normal else min(self._target.shape[0], MAX_ROUNDS)
-        sweeps, joint_steps = min(needed, MAX_GROWTH * sweeper.schedule.sweeps), 0
-        if sweeper.joint and is_last and needed >= LONG_LAG:
+        sweeps = min(needed, MAX_GROWTH * self._sweeper.schedule.sweeps)
+        joint_steps = 0
+        if self._sweeper.joint and is_last and needed >= LONG_LAG:
             # A random walk of so many sweeps goes only as far as their square root in one direction.
             sweeps = round(needed**0.5)
-            joint_steps = leaps * sweeps
+            joint_steps = steps * sweeps
         limit = MAX_EVALUATIONS_BESIDE_OTHERS if self._target.others.size else MAX_EVALUATIONS
-        sweeps = min(sweeps, limit // (rounds + 1 + leaps + joint_steps))
-        return Schedule(max(1, sweeps), rounds, period, joint_steps)
+        sweeps = min(sweeps, limit // (rounds + 1 + steps + joint_steps))
+        return Schedule(max(1, sweeps), rounds, joint_steps)
 
 
 def _misfit(target: Target, x: Array, rng: np.random.Generator) -> float:

@@ -7,7 +7,7 @@ import pytest
 from support import PYTHON_MODE
 
 import pymc_jm as jm
-from pymc_jm.density.carry import carry_at_modes, fit_carry, with_noise_shares
+from pymc_jm.density.carry import carry_at_modes, fit_carry
 from pymc_jm.density.modes import concave
 from pymc_jm.proposals import RandomWalk
 
@@ -67,6 +67,13 @@ def one_sd_by_group():
     return ["z0", "z1"], sd * z0, 0.2 + by_group * z1, pt.diag(pt.stack([sd, 1]))
 
 
+def within_centres():
+    by_centre = pm.HalfNormal("centre_sd") * pm.Normal("centre", shape=2)[np.arange(N) % 2]
+    sd = pm.HalfNormal("sd", shape=2)
+    b = pm.Normal("b", by_centre[:, None], sd, shape=(N, 2))
+    return ["b"], b[:, 0], b[:, 1], pt.diag(sd)
+
+
 def joint_model(effects):
     with pm.Model() as model:
         names, intercept, slope, scale = effects()
@@ -78,7 +85,17 @@ def joint_model(effects):
 
 
 @pytest.mark.parametrize(
-    "effects", [centred, non_centred, transposed, separate, not_normal, sd_by_group, one_sd_by_group]
+    "effects",
+    [
+        centred,
+        non_centred,
+        transposed,
+        separate,
+        not_normal,
+        sd_by_group,
+        one_sd_by_group,
+        within_centres,
+    ],
 )
 def test_carried_density(effects):
     model, names = joint_model(effects)
@@ -86,7 +103,6 @@ def test_carried_density(effects):
     step.setup_chain(np.random.default_rng(0), 1, 0)
     point, _ = step.step(model.initial_point())
     target = step.target
-    target.approximation.noise_share[:] = np.random.default_rng(2).random(target.shape)
     state = target.read(point)
     assert len(target.approximation.followed) > 0
     for name, value in target.write(state, point).items():
@@ -119,7 +135,8 @@ def test_carried_density(effects):
     scale = model.compile_fn(
         scale, inputs=model.value_vars, on_unused_input="ignore", mode="FAST_COMPILE"
     )
-    np.testing.assert_allclose(state.scale.T @ state.scale, scale(point).T @ scale(point), atol=1e-9)
+    found = state.loading[1]
+    np.testing.assert_allclose(found.T @ found, scale(point).T @ scale(point), atol=1e-9)
 
 
 def test_subject_ratios_are_each_subjects_own():
@@ -168,21 +185,33 @@ def test_huge_curvature_in_one_direction_keeps_a_cholesky_factor():
     np.testing.assert_allclose(factor @ factor.mT, 1e20 * direction @ direction.mT, rtol=1e-6)
 
 
-def test_carry_follows_a_normal_marker_far_down_its_residual_sd():
+def distance_from_the_modes(model, anchor, x):
+    """In posterior SDs at x, of the carry that was fitted at the anchor."""
+    target = jm.steps("b", model=model, **PYTHON_MODE)[0].target
+    u = np.zeros((1, N))
+    target.approximation = carry_at_modes(target, np.array(anchor), target.evaluate(np.array(anchor), u))
+    return np.abs(target.evaluate(np.array(x), u).subject_gradient).max()
+
+
+def test_carry_follows_a_normal_marker_far_down_its_residual_sd(monkeypatch):
     with pm.Model() as model:
-        b, mean = pm.Normal("b", shape=N), pm.Normal("mean")
-        pm.Normal("y", mean + b[WHO], pm.HalfNormal("sigma"), observed=Y)
-    target = jm.steps(b, model=model, **PYTHON_MODE)[0].target
-    anchor, u = np.array([0.0, -1.0]), np.zeros((1, N))
-    target.approximation = carry_at_modes(target, anchor, target.evaluate(anchor, u))
+        mean = pm.Normal("mean")
+        b = pm.Normal("b", mean, shape=N)
+        pm.Normal("y", b[WHO], pm.HalfNormal("sigma"), observed=Y)
+    assert distance_from_the_modes(model, [0.0, -1.0], [0.5, -2.5]) < 0.05
+    monkeypatch.setattr("pymc_jm.density.carry.CENTRING_STEPS", 0)
+    assert distance_from_the_modes(model, [0.0, -1.0], [0.5, -2.5]) > 0.1
 
-    def distance_from_the_modes():
-        return np.abs(target.evaluate(np.array([0.5, -2.5]), u).subject_gradient).max()
 
-    assert distance_from_the_modes() > 2
-    draws = anchor + RNG.normal(size=(20, 2))
-    target.approximation = with_noise_shares(target, target.approximation, draws)
-    assert distance_from_the_modes() < 0.05
+@pytest.mark.parametrize("is_scaled_first", [True, False])
+def test_carry_follows_an_sd_times_centres_effects(is_scaled_first, monkeypatch):
+    with pm.Model() as model:
+        sd, standard = pm.HalfNormal("sd"), pm.Normal("centre", shape=2)
+        by_centre = (sd * standard)[WHO % 2] if is_scaled_first else sd * standard[WHO % 2]
+        pm.Normal("y", by_centre + pm.Normal("b", shape=N)[WHO], 0.3, observed=Y)
+    assert distance_from_the_modes(model, [0.0, 0.5, -0.5], [1.0, 2.0, 1.0]) < 0.05
+    monkeypatch.setattr("pymc_jm.density.target_graph.find_products", lambda *_: {})
+    assert distance_from_the_modes(model, [0.0, 0.5, -0.5], [1.0, 2.0, 1.0]) > 2
 
 
 def test_carry_is_exact_for_normal_subjects_whose_sd_differs_by_group():

@@ -14,7 +14,7 @@ from support import LIMIT, PYTHON_MODE
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
-from pymc_jm.proposals.leapfrog import Boundaries, leap
+from pymc_jm.proposals.leapfrog import Boundaries, leapfrog_step
 from pymc_jm.sampling import subject_move
 from pymc_jm.sampling.rule import Ratio
 from pymc_jm.sampling.sweep import Schedule
@@ -199,9 +199,7 @@ def assert_invariant_only_with_proposal_term(step, monkeypatch, moves, replicate
 
 SCHEDULES = {
     "several rounds": Schedule(sweeps=2, rounds=3),
-    "a period": Schedule(sweeps=2, period=3),
-    "a joint path": Schedule(rounds=2, joint_leaps=8),
-    "the joint path alone": Schedule(sweeps=0, joint_leaps=8),
+    "a joint path": Schedule(rounds=2, joint_steps=8),
 }
 
 
@@ -248,13 +246,13 @@ def test_diverged_paths_are_retried_invariantly_only_if_the_way_back_is_checked(
     assert drift_and_movement(step, 15_000, 6)[0] > LIMIT
 
 
-def test_a_leap_that_bounces_off_zero_is_reversible_and_keeps_volume():
+def test_a_step_that_bounces_off_zero_is_reversible_and_keeps_volume():
     root = np.array([[1.0, 0.0], [0.6, 0.8]])
     boundaries = Boundaries(np.zeros(2), np.array([0.0, 1.0]))
 
     def drifted(start):
         y, momentum = start[:2].copy(), start[2:].copy()
-        leap(y, momentum, np.zeros(2), root, *boundaries, 0.0, 1.0)
+        leapfrog_step(y, momentum, np.zeros(2), root, *boundaries, 0.0, 1.0)
         return np.r_[y, -momentum]
 
     start = np.array([0.3, -0.5, -1.0, -1.5])

@@ -116,14 +116,15 @@ def test_statistics_hold_the_rule_and_save(model, explicit, tmp_path):
 def test_a_skipped_move_has_no_statistics(model, tuned):
     (step,) = tuned
     step.setup_chain(np.random.default_rng(0), 0, 0)
-    step.chain.sweeper.schedule = Schedule(period=2, joint_leaps=3)
+    step.chain.sweeper.schedule = Schedule(joint_steps=3)
     point, (first,) = step.step(model.initial_point())
+    step.chain.sweeper.schedule = Schedule()
     _, (second,) = step.step(point)
     assert np.isfinite(list(first.values())).all()
     skipped = {name for name, value in second.items() if np.isnan(value)}
-    assert skipped == {name for name in first if name.startswith("b_")} - {"b_nonfinite"}
-    log_ratio = sum(second[f"joint_log_{term}"] for term in ("target", "jacobian", "proposal"))
-    assert second["joint_acceptance"] == pytest.approx(min(1, np.exp(log_ratio)))
+    assert skipped == {name for name in first if name.startswith("joint_")} - {"joint_nonfinite"}
+    log_ratio = sum(first[f"joint_log_{term}"] for term in ("target", "jacobian", "proposal"))
+    assert first["joint_acceptance"] == pytest.approx(min(1, np.exp(log_ratio)))
 
 
 def test_progress_bar_shows_acceptance(model, tuned, capsys, monkeypatch):

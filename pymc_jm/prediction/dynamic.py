@@ -42,10 +42,6 @@ def time_grid(spec: Specification, times: np.ndarray, last: float) -> np.ndarray
     return np.union1d(grid[grid <= last], times)
 
 
-def _future(batch: Histories, scenario: Mapping[str, Any], spec: Specification) -> Histories:
-    return batch.under(scenario, spec, batch.cohort.end, spec.time_zero)
-
-
 def predict_event(
     predictor: Predictor, histories: Histories, times: Any, scenario: Mapping[str, Any]
 ) -> xr.Dataset:
@@ -62,7 +58,8 @@ def predict_event(
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         edges = np.maximum(grid, landmark[chosen, None])
-        ahead = forecast(spec, _future(batch, scenario, spec), edges, batch.state(landmark[chosen]))
+        future = batch.under(scenario, spec, batch.cohort.end, spec.time_zero)
+        ahead = forecast(spec, future, edges, batch.state(landmark[chosen]))
 
         def quantities(values: Values, b: np.ndarray) -> dict[str, np.ndarray]:
             risk, survival, total, _, occupation = ahead(values, b)
@@ -113,7 +110,7 @@ def predict_marker(
     times = spec.within_follow_up(times, "`times`")
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
-        future = _future(batch, scenario, spec)
+        future = batch.under(scenario, spec, batch.cohort.end, spec.time_zero)
         value, slope = (trajectories(spec, future, times, kind) for kind in ("value", "slope"))
         cohort, (subject, time) = future.cohort, _everyone_at(batch, times)
         frames = {

@@ -49,7 +49,8 @@ def fitted_curves(predictor: Predictor, ids: Any, times: np.ndarray) -> xr.Datas
     stop = np.maximum(times, instant)
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
-        value, stops = trajectories(spec, batch, times, "value"), np.tile(stop, (len(chosen), 1))
+        value = trajectories(spec, batch, times, "value")
+        stops = np.tile(stop, (len(chosen), 1))
         parts = [
             Exposure(event, batch.cohort, batch.steps(event, stops - instant, stops), 1)
             for event in spec.events.values()
@@ -82,10 +83,11 @@ def marker_residuals(predictor: Predictor) -> pd.DataFrame:
 
     tables = {}
     for name, moments in predictor.averaged(Histories.fitted(spec), prepare).items():
-        marker, fitted, sd = spec.markers[name], moments[:, 0], np.sqrt(moments[:, 1])
+        marker = spec.markers[name]
+        fitted, variance = moments.T
         columns = {spec.subject: spec.ids[marker.rows.subject], spec.cohort.time: marker.time}
         columns |= {"observed": marker.y, "fitted": fitted, "residual": marker.y - fitted}
-        tables[name] = pd.DataFrame(columns | {"pearson": (marker.y - fitted) / sd})
+        tables[name] = pd.DataFrame(columns | {"pearson": (marker.y - fitted) / np.sqrt(variance)})
     return pd.concat(tables, names=["marker", None]).droplevel(1).reset_index()
 
 
@@ -144,7 +146,5 @@ def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray,
     times = np.concatenate(batches, axis=1)
     # ArviZ drops infinite times and merges ties, so survivors get distinct times just past the end.
     beyond = length.max() * (1.001 + 0.001 * predictor.rng.random(times.shape))
-    times = np.where(np.isinf(times), beyond, times).reshape(
-        predictor.posterior.sizes["chain"], -1, len(length)
-    )
-    return times, length, spec.cause >= 0
+    times = np.where(np.isinf(times), beyond, times)
+    return times.reshape(predictor.posterior.sizes["chain"], -1, len(length)), length, spec.cause >= 0

@@ -76,8 +76,19 @@ def sample_random_effects(
         raise DataError("`rounds` must be a positive whole number.")
     effects = [rv.name for rv in free_variables(model, random_effects)]
     _refuse_unlisted(model, effects)
-    sampler = _sampler(model, tuple(effects), len(model.named_vars))
-    fitted = posterior_of(idata)
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
+        raise ResultError("Expected a result of `pm.sample`, with a posterior group.")
+    fitted = idata["posterior"].to_dataset()
+    try:
+        sampler = _sampler(model, tuple(effects), len(model.named_vars))
+        sampler.target.follow_data()
+    except ModelError:
+        raise
+    except (ValueError, IndexError) as error:
+        raise ModelError(
+            f"The model cannot be evaluated on its data: {str(error).splitlines()[0].strip()}. After "
+            "`pm.set_data`, all data must be of the same subjects, as many as `model.set_dim` gives."
+        ) from error
     others = [rv.name for rv in model.free_RVs if rv.name not in effects and rv.name in fitted]
     posterior = thinned(fitted, list(dict.fromkeys(others + sampler.parameters)), draws)
     points = as_values(posterior)
@@ -86,10 +97,15 @@ def sample_random_effects(
     refuse_beyond_memory(size, "The random effects", "Ask for fewer `draws`.")
     with threadpool_limits(1), np.errstate(all="ignore"):
         found = list(track(drawn, "Sampling effects", len(points), disable=not progressbar))
+    return _as_result(model, posterior, found)
 
+
+def _as_result(model: pm.Model, posterior: xr.Dataset, effects: list[Values]) -> xr.DataTree:
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
-    arrays = {name: np.array([draw[name] for draw in found]) for name in effects}
-    arrays = {name: array.reshape(*shape, *array.shape[1:]) for name, array in arrays.items()}
+    arrays = {
+        name: np.reshape([draw[name] for draw in effects], shape + first.shape)
+        for name, first in effects[0].items()
+    }
     coords, dims = coords_and_dims_for_inferencedata(model)
     coords |= {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
     # PyMC compares `constant_data` with the model's, to see whether the draws still apply.
@@ -115,12 +131,6 @@ def _refuse_unlisted(model: pm.Model, effects: Sequence[str]) -> None:
             f"{unlisted} also have a value for each subject. List them among the random effects, "
             "or sum them out of the model if they are discrete."
         )
-
-
-def posterior_of(idata: xr.DataTree) -> xr.Dataset:
-    if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
-        raise ResultError("Expected a result of `pm.sample`, with a posterior group.")
-    return idata["posterior"].to_dataset()
 
 
 def thinned(posterior: xr.Dataset, names: Sequence[str], draws: int | None) -> xr.Dataset:

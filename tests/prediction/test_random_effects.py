@@ -179,6 +179,29 @@ def test_refusals(conjugate, fit):
         draw()
 
 
+def test_data_of_more_subjects_than_the_model_has_are_refused_every_time(conjugate, fit):
+    set_subjects(conjugate, 3, seed=0)
+    jm.sample_random_effects(fit, ["b", "frailty"], model=conjugate, draws=2, **QUIETLY)
+    pm.set_data(conjugate_data(6, 0), model=conjugate)
+    for _ in range(2):
+        with pytest.raises(jm.ModelError, match="set_dim"):
+            jm.sample_random_effects(fit, ["b", "frailty"], model=conjugate, draws=2, **QUIETLY)
+
+
+def test_only_the_number_of_subjects_changes():
+    idata = az.from_dict({"posterior": {"sd": np.full((1, 3), 2.0)}})
+    with (
+        pm.Model(coords={"subject": [1, 2]}) as model,
+        pytensor.config.change_flags(mode="FAST_COMPILE"),
+    ):
+        b = pm.Normal("b", 0, pm.HalfNormal("sd"), dims="subject")
+        pm.Normal("y", b[0], observed=1.0)
+        jm.sample_random_effects(idata, b, **QUIETLY)
+        model.set_dim("subject", 200, range(200))
+        unmeasured = jm.sample_random_effects(idata, b, **QUIETLY).posterior["b"][0, -1, 1:]
+    assert stats.kstest(unmeasured, stats.norm(0, 2).cdf).pvalue > 1e-4
+
+
 # The modes are about 30 SDs apart, and trade their weights from draw to draw.
 SEPARATE = [
     {"share": [0.2, 0.8], "means": [-3, 3], "sigma": 3.0},

@@ -31,6 +31,7 @@ type Values = Mapping[str, Array]
 
 TUNING_ROUNDS, ROUNDS = 40, 9
 JUMPS = 5  # at a draw: enough that few subjects have all rejected, and so keep their old mode
+MULTIMODAL_EFFORT = 3  # times the rounds: such subjects mix slowly, and their jumps cost more anyway
 SEARCHED_DRAWS, RAYS = 4, 8  # at which other modes are sought, and the rays of each search
 MAX_OFFSET = 1.5  # in SDs, from the carry's centre to a subject's mode
 STRETCH = 0.4  # of a jump's tails, since an independence sampler sticks where its own are the lighter
@@ -63,7 +64,8 @@ def sample_random_effects(
     draws
         How many posterior draws to use in all, evenly spaced; by default every one.
     rounds
-        Metropolis moves of each subject at each draw. Raise it if the effects' ESS is low.
+        Metropolis moves of each subject at each draw, tripled if any subject has several modes.
+        Raise it if the effects' ESS is low.
 
     Returns
     -------
@@ -209,12 +211,14 @@ class EffectSampler:
         target.check_start(ordered[0])
         target.approximation = carry_at_modes(target, NO_PARAMETERS, target.read(ordered[0]))
         modes = self._other_modes([ordered[0], *ordered[1:][1 - SEARCHED_DRAWS :]], rng)
+        effort = 1 if modes is None else MULTIMODAL_EFFORT
+        tuning, rounds = effort * TUNING_ROUNDS, effort * rounds
         move, u = SubjectMove(target), np.zeros(target.shape)
         for k, point in enumerate(points):
             target.rest = target.others.pack(point)
             state = self._start(u, modes, rng)
             if k == 0:
-                state, _ = probing(target, lambda s: move(s, TUNING_ROUNDS, rng, True), state, point)
+                state, _ = probing(target, lambda s: move(s, tuning, rng, True), state, point)
             state, _ = probing(target, lambda s: move(s, rounds, rng, False), state, point)
             u, effects = state.u, state.effects
             if not self._has_plain_effects:

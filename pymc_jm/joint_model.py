@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from pymc_jm.fitting import converging, maximum_likelihood
 from pymc_jm.fitting.checkpoints import Checkpoint
-from pymc_jm.fitting.options import FitOptions
+from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.formulas.options import Event, Marker, check_choice
 from pymc_jm.ml.integration.quadrature import Quadrature
 from pymc_jm.ml.likelihood import AUTOMATIC, MAX_ITERATIONS, MarginalLikelihood
@@ -131,10 +131,6 @@ class JointModel:
         self._built = BuiltModel(arguments, chosen={})
         self._spec, self.pymc = self._built.spec, self._built.pymc
         warn_of_slips(self._spec)
-
-    @property
-    def _description(self) -> str:
-        return self._built.description
 
     def __repr__(self) -> str:
         return in_words(self._spec, self._built.priors)

@@ -107,5 +107,5 @@ def as_result(model, draws):
     idata = az.from_dict(
         {"posterior": posterior}, dims=dims, coords={d: list(c) for d, c in pymc.coords.items()}
     )
-    idata.posterior.attrs["pymc_jm_model"] = model._description
+    idata.posterior.attrs["pymc_jm_model"] = model._built.description
     return idata

@@ -19,7 +19,7 @@ from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on, direct, point_function
 from pymc_jm.density.scales import is_cholesky
-from pymc_jm.density.subjects import Probe, find_subject_indices, random_probes
+from pymc_jm.density.structure.subjects import Probe, find_subject_indices, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
 from pymc_jm.ops.carry_kernels import carry, uncarry

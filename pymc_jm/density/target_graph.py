@@ -19,9 +19,9 @@ from pymc_jm.density.factors import (
     transform_jacobian,
 )
 from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, sliced, substitute
-from pymc_jm.density.loadings import find_loading
-from pymc_jm.density.products import find_products
 from pymc_jm.density.scales import coordinates
+from pymc_jm.density.structure.loadings import find_loading
+from pymc_jm.density.structure.products import find_products
 from pymc_jm.errors import ModelError
 from pymc_jm.ops.carry_kernels import Carry
 

@@ -10,8 +10,8 @@ import xarray as xr
 
 from pymc_jm.errors import ConvergenceWarning, InterruptWarning, MemoryLimitError, ResultError, warn
 from pymc_jm.fitting.checkpoints import Checkpoint
+from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.fitter import Fitter
-from pymc_jm.fitting.options import FitOptions
 from pymc_jm.model.built import BuiltModel
 from pymc_jm.model.extension import subject_variables
 from pymc_jm.model.stored import description

@@ -13,7 +13,7 @@ from pymc.step_methods import BlockedStep
 
 from pymc_jm.errors import InterruptWarning, ResultError, warn
 from pymc_jm.fitting.checkpoints import Checkpoint, Writer
-from pymc_jm.fitting.options import FitOptions
+from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.recording import Recording, ReusableTrace
 from pymc_jm.fitting.resuming import going_on, refuse_to_resume
 from pymc_jm.fitting.runs import (

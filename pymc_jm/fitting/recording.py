@@ -11,7 +11,7 @@ from pymc.backends.base import MultiTrace
 from threadpoolctl import threadpool_limits
 
 from pymc_jm.density.graphs import direct, interruptible
-from pymc_jm.fitting.options import FitOptions
+from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.runs import cut, largest_block, length, provenance, with_draws
 from pymc_jm.interrupts import HeldInterrupts
 

@@ -9,7 +9,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_jm.errors import ResultError
-from pymc_jm.fitting.options import FitOptions
+from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.runs import length
 
 RETUNE = 150

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pymc_jm.density.graphs import point_function
-from pymc_jm.density.subjects import NOBODY
+from pymc_jm.density.structure.subjects import NOBODY
 from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 

@@ -11,7 +11,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.factors import factors_of
 from pymc_jm.density.graphs import point_function
-from pymc_jm.density.subjects import random_probes
+from pymc_jm.density.structure.subjects import random_probes
 from pymc_jm.errors import ResultError
 from pymc_jm.ml.classification import parameters_of
 

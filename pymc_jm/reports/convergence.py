@@ -116,6 +116,8 @@ def step_table(sample_stats: xr.Dataset) -> pd.DataFrame:
 
     rows = {}
     for label in (name.removesuffix("_nonfinite") for name in stats if name.endswith("_nonfinite")):
+        if np.isnan(mean(f"{label}_acceptance")):  # a move that warm-up left out
+            continue
         nonfinite = float((stats[f"{label}_nonfinite"] > 0).mean())
         rows[label] = [mean(f"{label}_acceptance"), mean(f"{label}_step_size"), nonfinite]
     if "diverging" in stats:

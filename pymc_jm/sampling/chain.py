@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_jm.density.carry import carry_at_modes
 from pymc_jm.density.graphs import Point
-from pymc_jm.density.subjects import Probe
+from pymc_jm.density.structure.subjects import Probe
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Proposal

@@ -56,14 +56,14 @@ SAME = {
 def test_same_result(case):
     model = joint(*SAME[case])
     assert log_density(model, POINT) == pytest.approx(log_density(CLEAN, POINT), rel=1e-10)
-    assert not list(_differences(*(json.loads(m._description) for m in (model, CLEAN)), ""))
+    assert not list(_differences(*(json.loads(m._built.description) for m in (model, CLEAN)), ""))
 
 
 def test_relabelled_ids():
     model = joint(*both(lambda t: t.assign(id=100 - t["id"])))
     relabelled = log_density(model, POINT | {"b": POINT["b"][::-1]})
     assert relabelled == pytest.approx(log_density(CLEAN, POINT), rel=1e-10)
-    assert not list(_differences(*(json.loads(m._description) for m in (model, CLEAN)), ""))
+    assert not list(_differences(*(json.loads(m._built.description) for m in (model, CLEAN)), ""))
 
 
 def test_centred_columns_describe_the_same_model_in_any_order():
@@ -72,7 +72,7 @@ def test_centred_columns_describe_the_same_model_in_any_order():
         "Surv(end, status == 'dead') ~ center(1e6 * age) + value(y)",
     )
     models = joint(V, S, *formulas), joint(*both(lambda t: t.assign(id=t["id"] * 7 % 31)), *formulas)
-    assert not list(_differences(*(json.loads(m._description) for m in models), ""))
+    assert not list(_differences(*(json.loads(m._built.description) for m in models), ""))
 
 
 def test_tables_are_left_as_they_were():

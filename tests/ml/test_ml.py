@@ -68,7 +68,7 @@ def test_pointwise_log_likelihood_without_association(separate):
     model = pbc("age", baseline="weibull")
     values = model.fit_ml().values
     idata = az.from_dict({"posterior": {name: value[None, None] for name, value in values.items()}})
-    idata.posterior.attrs["pymc_jm_model"] = model._description
+    idata.posterior.attrs["pymc_jm_model"] = model._built.description
     markers = []
     for _, rows in VISITS.groupby("id"):
         design = np.c_[np.ones(len(rows)), rows["year"]]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_jm.density.carry import laplace_carry
-from pymc_jm.density.subjects import Probe, halves
+from pymc_jm.density.structure.subjects import Probe, halves
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.ml.integration.cover import cover

@@ -1,0 +1,1 @@
+"""Reading from a model's graph how its effects and parameters meet the data."""

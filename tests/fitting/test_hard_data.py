@@ -17,7 +17,8 @@ SEEDS = {
 # Under weak priors these posteriors have a long ridge, along which the sampler crawls. `fit` warns.
 UNSOLVED = pytest.mark.xfail(reason="a weakly identified frailty or variance", run=False)
 KINDS = [
-    kind if seed in (168, 97) else pytest.param(kind, marks=UNSOLVED) for kind, seed in SEEDS.items()
+    pytest.param(kind, marks=UNSOLVED) if seed in (130, 147, 170) else kind
+    for kind, seed in SEEDS.items()
 ]
 
 

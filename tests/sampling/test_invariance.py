@@ -186,7 +186,7 @@ def test_invariant_only_with_every_term(case, monkeypatch):
     for term in ["proposal", "jacobian"] if CASES[case][3] else ["proposal"]:
         drop_term(term, monkeypatch)
         # A slight bug needs more replicates to show.
-        assert any(drift_and_movement(step, k * size[0], size[1])[0] > LIMIT for k in (1, 4))
+        assert any(drift_and_movement(step, k * size[0], size[1])[0] > LIMIT for k in (1, 4, 16))
 
 
 def assert_invariant_only_with_proposal_term(step, monkeypatch, moves, replicates=3000):

@@ -21,9 +21,11 @@ from pymc_jm.ops.backends import refuse_other_backends
 from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.sampling.chain import Chain
 from pymc_jm.sampling.rule import Outcome, Ratio
+from pymc_jm.sampling.warm_up import MANY_SUBJECTS
 
-MANY_SUBJECTS = 2000  # from here on, the curvature at the mode leaves little to tune
-BRIEF_TUNE = 80  # draws that then find the step sizes; each parameter adds one, for the curvature
+BRIEF_TUNE = (
+    80  # draws for the step sizes, where subjects are many; each parameter adds one, for the curvature
+)
 
 
 class MetropolisStep(BlockedStep):

@@ -17,6 +17,7 @@ class Schedule(NamedTuple):
     sweeps: int = 1
     rounds: int = 1  # of proposals, in one move of the subjects
     joint_steps: int = 0  # leapfrog steps in a joint path
+    period: int = 1  # sweeps from one move of the subjects to the next
 
 
 class Sweeper:
@@ -26,16 +27,17 @@ class Sweeper:
         self.subjects, self.parameters = subjects, parameters
         self.joint = JointMove(subjects, parameters) if subjects and parameters else None
         self.schedule = Schedule()
+        self._swept = 0
         self.visited: list[np.ndarray] = []  # x after each sweep of warm-up's present window
 
     def __call__(
         self, state: State, rng: np.random.Generator, tune: bool
     ) -> tuple[State, list[Outcome]]:
         """The next state, and what each of the step's moves last did in this draw."""
-        sweeps, rounds, joint_steps = self.schedule
+        sweeps, rounds, joint_steps, period = self.schedule
         subjects = parameters = joint = SKIPPED
         for _ in range(sweeps):
-            if self.subjects:
+            if self.subjects and self._swept % period == 0:
                 state, outcome = self.subjects(state, rounds, rng, tune)
                 subjects = outcome.after(subjects)
             if self.parameters:
@@ -46,6 +48,7 @@ class Sweeper:
                 joint = outcome.after(joint)
             if tune:
                 self.visited.append(state.x)
+            self._swept += 1
         if self.joint:
             return state, [subjects, parameters, joint]
         return state, [subjects if self.subjects else parameters]

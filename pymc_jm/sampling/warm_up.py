@@ -21,6 +21,8 @@ MAX_MISFIT = 0.05  # the benchmarks' nearly normal subjects stay near 0.01, and 
 POINTS_PER_EFFECT = 32  # half as many cost a quarter of the speed on curved and on bimodal subjects
 MAX_POINT_VALUES = 10_000_000  # the fit holds about a dozen arrays of this size, in 1 GB
 MAX_ROUNDS = 6  # by then all but about 1% of subjects have moved, if half do in each
+MANY_SUBJECTS = 2000  # from here on the parameters are nearly normal, and a path takes a step or two
+PERIOD = 3  # of the subjects' move, which then costs most of a sweep; their own draws must still mix
 MAX_CORRELATION = 0.43  # between draws, which leaves about one effective draw in three
 MAX_GROWTH = 3  # of the sweeps, in one window: an early one may be slow only because it still drifts
 LONG_LAG = 16  # sweeps; up to here, joint paths made the benchmarks no faster
@@ -101,7 +103,9 @@ class WarmUp:
             joint_steps = steps * sweeps
         limit = MAX_EVALUATIONS_BESIDE_OTHERS if self._target.others.size else MAX_EVALUATIONS
         sweeps = min(sweeps, limit // (rounds + 1 + steps + joint_steps))
-        return Schedule(max(1, sweeps), rounds, joint_steps)
+        can_rest = self._sweeper.joint and self._is_normal and self._target.shape[1] >= MANY_SUBJECTS
+        period = PERIOD if can_rest and needed == 1 else 1
+        return Schedule(max(1, sweeps), rounds, joint_steps, period)
 
 
 def _misfit(target: Target, x: Array, rng: np.random.Generator) -> float:

@@ -199,6 +199,7 @@ def assert_invariant_only_with_proposal_term(step, monkeypatch, moves, replicate
 
 SCHEDULES = {
     "several rounds": Schedule(sweeps=2, rounds=3),
+    "a period": Schedule(sweeps=2, period=3),
     "a joint path": Schedule(rounds=2, joint_steps=8),
 }
 

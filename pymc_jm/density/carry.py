@@ -19,7 +19,7 @@ type Array = np.ndarray
 ROUNDING = 1e-12  # relative to one; keeps a singular matrix invertible, and changes nothing else
 LAPLACE_RADIUS = 0.03  # in SDs: near enough for the mode's own curvature, and far enough for rounding
 MAX_WIDENINGS = 5  # each takes the square root of the error in a kink's scale
-CENTRING_STEPS = 2  # none halved the speed with two visits a subject, and six with 40 subjects
+CENTRING_STEPS = 2  # with 0, sparse data mixed half as fast; with 6, so did a trial of 40 subjects
 RIDGE = 1e-3  # halves the growth of a curvature that is 3% of its subject's precision, as that is noise
 RIDGE_PER_MISFIT = 0.5  # without it, growth fitted to a skewed subject's few draws stalled some chains
 

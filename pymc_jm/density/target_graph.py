@@ -50,7 +50,7 @@ class _Sums:
 
 
 class TargetGraph:
-    """Inputs and outputs for a function of (x, u, rest, approximation, indices).
+    """Inputs and outputs for a function of (x, u, rest, approximation, subject indices).
 
     x holds the step's own variables on its scale, u the carried effects, and rest every other
     variable that the conditional depends on.

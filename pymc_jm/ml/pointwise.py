@@ -51,7 +51,7 @@ def _plan(
     # A finer rule cannot show a mode that lies far from its nodes. A fresh search can.
     checks, gap = [], 0.0
     for x in map(locate, furthest):
-        if integral.mixture or integral.cover(x):
+        if carried.error > tolerance or integral.mixture or integral.cover(x):
             with integral.adapted(x, rules[0]):
                 checks.append(integral.refine(x, rules, tolerance))
                 fresh = integral(x, rules[checks[-1][0]]).by_subject

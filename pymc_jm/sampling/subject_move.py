@@ -1,11 +1,9 @@
 """The move of every subject's effects at once, in which each subject is accepted on its own."""
 
-from typing import Any, Protocol
-
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.target import State
+from pymc_jm.density.target import State, Target
 from pymc_jm.ops.kernel import JIT
 from pymc_jm.proposals.subject_proposals import add_langevin_terms, propose
 from pymc_jm.proposals.tuning import StepSize
@@ -24,19 +22,13 @@ class MissedDependence(Exception):
     """Subjects' moves changed terms that were not known to be theirs. It holds both states."""
 
 
-class SubjectTarget(Protocol):
-    shape: tuple[int, int]
-
-    def evaluate(self, x: Array, u: Any = None) -> State: ...
-
-
 class SubjectMove:
     """Preserves each subject's conditional distribution of u, given x.
 
     In each of a move's `rounds`, each subject picks at random from those in `proposals.subjects`.
     """
 
-    def __init__(self, target: SubjectTarget) -> None:
+    def __init__(self, target: Target) -> None:
         effects, subjects = target.shape
         self.target, self.shares = target, ROBUST_SHARES
         self.population = np.array([np.zeros(effects), np.ones(effects)])

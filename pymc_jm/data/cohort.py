@@ -69,6 +69,17 @@ class Cohort:
     end: np.ndarray  # of each subject's follow-up
     histories: dict[str, History] = field(default_factory=dict)
     scenario: Scenario | None = None
+    until: float | None = None  # stands for the last follow-up time in an outline
+
+    @property
+    def is_outline(self) -> bool:
+        """Whether it is an exported model's, which has the fitted columns but no subjects."""
+        return self.until is not None
+
+    @property
+    def last(self) -> float:
+        """The last follow-up time."""
+        return self.end.max() if self.until is None else self.until
 
     @property
     def visit_times(self) -> np.ndarray:

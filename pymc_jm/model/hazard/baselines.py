@@ -1,5 +1,6 @@
 """Baseline hazards. Each kind declares its parameters, their priors, its log hazard and its nodes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import NormalRV
 from scipy.interpolate import BSpline
 from scipy.linalg import eigh
+from scipy.special import erfcx
 
 from pymc_jm.data.follow_up import Spells
 from pymc_jm.data.nodes import gauss_radau
@@ -26,21 +29,27 @@ type Read = Callable[[Parameter], Array]
 MAX_SEGMENTS = 100
 MAX_PANELS = 100  # of one length, which bounds the work far past the fitted times
 WEAK_SD = 5.0  # of a log hazard
+TINY = 1e-300  # in place of 0, under a log
 
 
 class Baseline:
-    """log h0 is a B-spline with coefficients `log_baseline`, plus `time_coefficients` @ `time_terms`.
+    """log h0 is a B-spline with coefficients `log_baseline`, plus any function of time.
+
+    That is its `curve`, which may depend on the parameters in any way, plus `time_coefficients` @
+    `time_terms`, a form that the hazard integral takes faster.
 
     Each stratum has its own. `chosen` may hold a stored result's "knots", and a "centre" by term.
 
     Attributes
     ----------
     shapes, derived
-        The parameters of the `time_coefficients`, and those that are computed for the reader.
+        The parameters of the function of time, and those that are computed for the reader.
     centre
         The "time" at which the `time_terms` are centred, if there are any.
     """
 
+    is_parametric = False  # whether its formula holds past the last follow-up time too
+    curve: Callable[[Mapping, Any, Any], Any] | None = None  # takes values, `clock` and `after_zero`
     degree = 0
     panels, default_nodes = 9, 4
     fractions: tuple[float, ...] = ()  # of each interval's end, at which panels end as at `breaks`
@@ -98,6 +107,18 @@ class Baseline:
         """What its `centre` takes from the log hazard."""
         terms = self.time_terms(self.neutral_time, False)
         return -sum(c * term for c, term in zip(self.time_coefficients(values), terms, strict=True))
+
+    def hazard(self, posterior: xr.Dataset, times: Array) -> xr.DataArray:
+        """h0 at each draw, stratum and time."""
+        basis = xr.DataArray(self.matrix(times), dims=("time", self.basis_dim))
+        total = (posterior[self.log_baseline.name] * basis).sum(self.basis_dim)
+        with np.errstate(divide="ignore"):
+            terms = self.time_terms(times, True)
+        for coefficient, term in zip(self.time_coefficients(posterior), terms, strict=True):
+            total = total + coefficient * xr.DataArray(term, dims="time")
+        if self.curve:
+            total = total + self.curve(posterior, xr.DataArray(times, dims="time"), True)
+        return xr.ufuncs.exp(total)
 
     def facts(self) -> list[str]:
         return []
@@ -242,10 +263,42 @@ def _moments(priors: Priors, name: str, mean: float) -> tuple[float, float]:
     return mean, sd
 
 
-class Exponential(Baseline):
-    """h0(t) = rate. The other parametric baselines add a shape to it."""
-
+class Parametric(Baseline):
+    is_parametric = True
     panels, default_nodes = 3, 8  # without knots, few panels of many nodes are the cheapest
+
+
+class OverLogTime(Parametric):
+    """A hazard with a positive `shape`, which can make it steep or infinite near 0.
+
+    So panels shrink towards 0 and are integrated over log t. On the last sliver (0, e] all else is
+    constant. It has one node, at e with weight e, where h0 gives way to its mean over the sliver.
+    """
+
+    fractions = 1e-4, 0.1
+
+    def declare(self, spells: Spells, centre: Named) -> None:
+        super().declare(spells, centre)
+        self.shape = self.parameter("shape", positive=True)
+        self.scale = self.parameter("scale", positive=True)
+        self.shapes, self.derived = [self.shape], [self.scale]
+
+    def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
+        priors.add(self.shape, "LogNormal(0, 1)", pm.LogNormal, 0, 1)
+        super().add_parameters(priors, spells, event_strata)
+
+    def finer_than(self, step: float) -> Array:
+        return step / 4.0 ** np.arange(1, 5)
+
+    def nodes(self, start: Array, stop: Array, count: int) -> tuple[Array, Array]:
+        is_sliver = start == 0
+        nodes, weights = gauss_radau(np.log(np.where(is_sliver, stop, start)), np.log(stop), count)
+        weights[0, is_sliver] = 1
+        return np.exp(nodes), weights * np.exp(nodes)
+
+
+class Exponential(Parametric):
+    """h0(t) = rate. The Weibull and the Gompertz add a shape to it."""
 
     def declare(self, spells: Spells, centre: Named) -> None:
         super().declare(spells, centre)
@@ -269,28 +322,16 @@ class Exponential(Baseline):
         return np.log(read(self.derived[0]))
 
 
-class Weibull(Exponential):
-    """h0(t) = (shape / scale) (t / scale)^(shape - 1), which is infinite at 0 for a shape below 1.
+class Weibull(OverLogTime, Exponential):
+    """h0(t) = (shape / scale) (t / scale)^(shape - 1). Its mean from 0 lacks the factor `shape`."""
 
-    So panels shrink towards 0 and are integrated over log t. On the last sliver (0, e] all else is
-    constant, and the integral is e^shape: one node at e with weight e, less the factor `shape`.
-    """
-
-    fractions = 1e-4, 0.1
     neutral_time = 1.0
 
     def declare(self, spells: Spells, centre: Named) -> None:
         super().declare(spells, centre)
-        self.shape = self.parameter("shape", positive=True)
-        self.scale = self.parameter("scale", positive=True)
-        self.shapes, self.derived = [self.shape], [self.scale]
         self.centre = {"time": centre.get("time", np.exp(np.log(spells.event_times).mean()))}
         if self.centre["time"] <= 0:
             raise FormulaError(f"{self.centre['time']!r} cannot be the centre of 'time'.")
-
-    def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
-        priors.add(self.shape, "LogNormal(0, 1)", pm.LogNormal, 0, 1)
-        super().add_parameters(priors, spells, event_strata)
 
     def time_terms(self, clock: Any, after_zero: Any) -> list[Any]:
         return [after_zero * np.ones_like(clock), np.log(clock / self.centre["time"])]
@@ -304,15 +345,6 @@ class Weibull(Exponential):
 
     def to_intercept(self, read: Read) -> Array:
         return -read(self.shape) * np.log(read(self.scale))
-
-    def finer_than(self, step: float) -> Array:
-        return step / 4.0 ** np.arange(1, 5)
-
-    def nodes(self, start: Array, stop: Array, count: int) -> tuple[Array, Array]:
-        is_sliver = start == 0
-        nodes, weights = gauss_radau(np.log(np.where(is_sliver, stop, start)), np.log(stop), count)
-        weights[0, is_sliver] = 1
-        return np.exp(nodes), weights * np.exp(nodes)
 
 
 class Gompertz(Exponential):
@@ -340,4 +372,63 @@ class Gompertz(Exponential):
         return [values[shape.name] for shape in self.shapes]
 
 
-BASELINES = {kind.__name__.lower(): kind for kind in (Spline, Piecewise, Weibull, Exponential, Gompertz)}
+class LogLocationScale(OverLogTime, ABC):
+    """The hazard of a time T for which z = power log(T / scale) has a standard distribution.
+
+    A multiple of such a hazard is not of its family, so it has no free level: `log_baseline` is
+    -log(scale), and T is the time of a subject whose terms are at their centres.
+    """
+
+    @abstractmethod
+    def power(self, shape: Any) -> Any: ...
+
+    @abstractmethod
+    def standard(self, z: Any) -> tuple[Any, Any]:
+        """The log hazard and the cumulative hazard of z."""
+
+    def curve(self, values: Mapping, clock: Any, after_zero: Any) -> Any:
+        power = self.power(values[self.shape.name])
+        log_time = values[self.log_baseline.name] + np.log(clock + TINY)
+        log_hazard, cumulative = self.standard(power * log_time)
+        from_zero = np.log(cumulative + TINY)
+        return after_zero * (np.log(power) + log_hazard) + (1 - after_zero) * from_zero - log_time
+
+    def add_derived(self, values: Named, centring: Any) -> None:
+        self.scale.deterministic(pt.exp(-values[self.log_baseline.name]))
+
+    def read(self, given: Collection[str], read: Read, centring: Any) -> Array:
+        if self.log_baseline.name in given:
+            return read(self.log_baseline)
+        return -np.log(read(self.scale))
+
+
+class LogLogistic(LogLocationScale):
+    """S0(t) = 1 / (1 + (t / scale)^shape)."""
+
+    def power(self, shape: Any) -> Any:
+        return shape
+
+    def standard(self, z: Any) -> tuple[Any, Any]:
+        above = (z > 0) * z
+        cumulative = above + np.log1p(np.exp(z - 2 * above))
+        return z - cumulative, cumulative
+
+
+class LogNormal(LogLocationScale):
+    """log T is normal, with mean log(scale) and SD `shape`."""
+
+    def power(self, shape: Any) -> Any:
+        return 1 / shape
+
+    def standard(self, z: Any) -> tuple[Any, Any]:
+        # The smaller tail, through erfcx, neither underflows nor loses digits.
+        is_above = 1.0 * (z > 0)
+        scaled = pt.erfcx if isinstance(z, TensorVariable) else erfcx
+        log_kernel = -(z**2) / 2
+        log_tail = np.log(scaled((2 * is_above - 1) * z / np.sqrt(2)) / 2) + log_kernel
+        cumulative = -is_above * log_tail - (1 - is_above) * np.log1p(-np.exp(log_tail))
+        return log_kernel - np.log(2 * np.pi) / 2 + cumulative, cumulative
+
+
+_BY_CLASS_NAME = Spline, Piecewise, Weibull, Exponential, Gompertz
+BASELINES: dict[str, Any] = {kind.__name__.lower(): kind for kind in _BY_CLASS_NAME}

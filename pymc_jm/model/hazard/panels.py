@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pymc_jm.data.breaks import Breaks
 from pymc_jm.data.cohort import NO_KEYS, keys
@@ -86,6 +89,20 @@ class Panels:
         for k, (term, stratum) in enumerate(pairs, start=first):
             yield Column(term * (self.stratum == stratum), k)
 
+    def _curve_arrays(self) -> dict[str, np.ndarray]:
+        """The distinct points of the baseline's curve, since subjects share most nodes."""
+        if not self._baseline.curve:
+            return {}
+        points = keys(2 * self.stratum + self._after_zero, self.clock)
+        point, distinct = pd.factorize(points.ravel())
+        stratum, after_zero = np.divmod(distinct.real.astype(np.int64), 2)
+        return {
+            "point": point.reshape(points.shape),
+            "stratum_of_curve": stratum,
+            "clock_of_curve": distinct.imag.copy(),
+            "after_zero_of_curve": 1.0 * after_zero,
+        }
+
     def arrays(
         self, columns: Iterable[Column], size: int, members: np.ndarray, group: np.ndarray, groups: int
     ) -> dict[str, np.ndarray]:
@@ -104,14 +121,28 @@ class Panels:
             "stretch": self.stretch,
             "group": group[self.spell],
             "groups": np.array([groups]),
+            "curve": np.zeros((0, 0)),  # stands for none
+            **self._curve_arrays(),
         }
+
+
+def _baseline_curve(baseline: Baseline, values: Named, data: Named) -> Any:
+    """As (node, panel), or None if it has none."""
+    if not baseline.curve:
+        return None
+    own = {p.name: values[p.name].ravel() for p in (*baseline.shapes, baseline.log_baseline)}
+    if baseline.strata:
+        own = {name: value[data["stratum_of_curve"]] for name, value in own.items()}
+    return baseline.curve(own, data["clock_of_curve"], data["after_zero_of_curve"])[data["point"]]
 
 
 def hazard_sums(baseline: Baseline, values: Named, theta: list, b: Any, curve: Any, data: Named) -> Any:
     """For each group of panels: the log hazards at its events, less its cumulative hazard.
 
-    `theta` holds the parameters that the columns read. Unless it is empty, `curve` adds to their sum.
+    `theta` holds the parameters that the columns read. Any `curve` (node, panel) adds to their sum.
     """
+    curves = [part for part in (curve, _baseline_curve(baseline, values, data)) if part is not None]
+    curve = reduce(add, curves) if curves else data["curve"]
     trend = linear_sums([*theta, *baseline.time_coefficients(values)], b, data)
     coefficients = values[baseline.log_baseline.name].ravel()
     return Hazard().apply(trend, coefficients, curve, *(data[field] for field in FIELDS))

@@ -18,9 +18,9 @@ MAX_CLUSTERS = 500
 
 
 class Clusters:
-    """The levels of the one column that groups subjects, if there is one."""
+    """The levels of the one column that groups subjects, if there is one. An outline's are `stored`."""
 
-    def __init__(self, terms: Iterable[RandomTerm], cohort: Cohort) -> None:
+    def __init__(self, terms: Iterable[RandomTerm], cohort: Cohort, stored: Sequence[str] = ()) -> None:
         self.cohort = cohort
         self.labels = pd.Index([])
         self.columns = sorted({term.group for term in terms})
@@ -29,7 +29,9 @@ class Clusters:
         for column in self.columns:
             if column not in cohort.subjects.frame:
                 raise DataError(f"Column {column!r} groups subjects, so it needs one value for each.")
-            self.labels = pd.Index(sorted(as_labels(cohort.subjects.frame, self.columns).unique()))
+            self.labels = pd.Index(
+                stored or sorted(as_labels(cohort.subjects.frame, self.columns).unique())
+            )
             if not 2 <= (count := len(self.labels)) <= MAX_CLUSTERS:
                 raise DataError(f"Column {column!r} has {count} groups; 2 to {MAX_CLUSTERS} work.")
 

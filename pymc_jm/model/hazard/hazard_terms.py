@@ -78,15 +78,25 @@ class Associations:
         self.of_trajectories = [f for f in features if isinstance(f, kinds.Functional)]
         features = [*self.effects.values(), *self.of_trajectories]
         self.designs: dict[Feature, np.ndarray] = {f: f.design(at) for f in features}
-        self.sizes = {f: f.rough_size(rows, is_event) for f, rows in self.designs.items()}
-        rates = {f.association.label: self.sizes[f].mean for f in features if isinstance(f, kinds.Rate)}
-        self._rates = chosen.get("rates", rates)
-        self.levels = {f: f.levels(at.time, self._rates) for f in features}
-        self._sample = self._plausible_values()
+        self._sample: dict[Feature, np.ndarray] = dict.fromkeys(features, np.zeros(0))
+        if not links.cohort.is_outline:  # which has no rows, and needs no priors
+            self._size_up(at, is_event)
         for label, call in formula.transforms.items():
             factors[label] = self._transformed(label, call, factors)
         self.covariates, self.terms = _sort_columns(design, factors)
         self._modifiers = design.matrix[:, [term.column for term in self.terms]]
+        if not links.cohort.is_outline:
+            self._find_typical()
+
+    def _size_up(self, at: SubjectTimes, is_event: np.ndarray) -> None:
+        features = list(self.designs)
+        self.sizes = {f: f.rough_size(rows, is_event) for f, rows in self.designs.items()}
+        rates = {f.association.label: self.sizes[f].mean for f in features if isinstance(f, kinds.Rate)}
+        self._rates = self._chosen.get("rates", rates)
+        self.levels = {f: f.levels(at.time, self._rates) for f in features}
+        self._sample = self._plausible_values()
+
+    def _find_typical(self) -> None:
         with np.errstate(all="ignore"):
             self._typical = np.array([term(self._sample) for term in self.terms]).reshape(-1, SAMPLE)
         for term, values in zip(self.terms, self._typical, strict=True):

@@ -64,26 +64,16 @@ class MarkerModel:
         self.name, self.formula, self.family, self._position = name, formula, family, position
         self.likelihood_name, self.jacobian_name = f"{name}_likelihood", f"{name}_jacobian"
         self.response_columns = column_names(formula.response)
-        self.response_state: dict[str, Any] = {}
-        self._by_row_state: dict[str, Any] = {}
         self._sampler: Any = None
         rows = self._measured_rows(cohort)
-        if not len(rows.subject):
-            raise DataError(f"Marker {name!r} has no measurements: {self.response_columns} are empty.")
-        measured = evaluate(formula.response, rows.frame, self.response_state)
-        self.response_levels = family.levels(measured, formula.response)
+        # What it takes to read new measurements as the fitted ones were read. An export stores it.
+        self.coding = choices[name]["coding"] if cohort.is_outline else self._coding(rows)
+        self.response_state, self.response_levels = self.coding["response"], self.coding["levels"]
+        self._by_row_state = self.coding["by row"]
         self.rows, self.time, self.y = self.measurements(cohort)
-        by_row = self.by_row(rows)
-        shares = self.y / np.maximum(by_row.get("trials", 1), 1)
-        level, spread = family.rough(shares) if np.ptp(shares) else (0.0, 0.0)
-        if not (np.isfinite(level) and spread > 0):
-            raise DataError(f"`{formula.response}` is always the same, or zero. Remove marker {name!r}.")
-        standardised = (shares - shares.mean()) / shares.std()
-        working = family.working(shares) if family.working else level + spread * standardised
-        offset = by_row.get("offset", 0.0)
 
         predictor = partial(LinearPredictor, rows, cohort, clusters, choices)
-        scale = Scale(level - np.mean(offset), spread, working - offset)
+        scale = Scale(0.0, 1.0, self.y) if cohort.is_outline else self._scale()
         self.mean = predictor(name, formula.mean, first_effect, scale)
         self.log_sigma = None
         if formula.sigma:
@@ -98,7 +88,31 @@ class MarkerModel:
         self.parameters = [p for own in self.predictors for p in own.parameters]
         self.parameters += self.family_parameters.values()
         # Then each subject's rows reduce to a few, whatever the number of visits.
-        self.is_plain_gaussian = isinstance(family, Gaussian) and not (formula.sigma or by_row)
+        self.is_plain_gaussian = isinstance(family, Gaussian) and not (formula.sigma or formula.by_row)
+
+    def _coding(self, rows: Table) -> dict[str, Any]:
+        if not len(rows.subject):
+            columns = self.response_columns
+            raise DataError(f"Marker {self.name!r} has no measurements: {columns} are empty.")
+        state: dict[str, Any] = {}
+        measured = evaluate(self.formula.response, rows.frame, state)
+        return {
+            "response": state,
+            "levels": self.family.levels(measured, self.formula.response),
+            "by row": {},
+        }
+
+    def _scale(self) -> Scale:
+        family, by_row = self.family, self.by_row(self.rows)
+        shares = self.y / np.maximum(by_row.get("trials", 1), 1)
+        level, spread = family.rough(shares) if np.ptp(shares) else (0.0, 0.0)
+        if not (np.isfinite(level) and spread > 0):
+            response = self.formula.response
+            raise DataError(f"`{response}` is always the same, or zero. Remove marker {self.name!r}.")
+        standardised = (shares - shares.mean()) / shares.std()
+        working = family.working(shares) if family.working else level + spread * standardised
+        offset = by_row.get("offset", 0.0)
+        return Scale(level - np.mean(offset), spread, working - offset)
 
     def _parameter(self, argument: str) -> Parameter:
         name = f"{self.name}_{argument}"

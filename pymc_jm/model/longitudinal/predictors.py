@@ -51,8 +51,8 @@ class LinearPredictor:
         self.level, self.spread, self._working = scale
         self.time = rows.frame[cohort.time].to_numpy()
         # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
-        self.span = cohort.end.max()
-        reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, self.span]})
+        self.span = cohort.last
+        reach = pd.concat(rows.frame[:1].assign(**{cohort.time: end}) for end in (0.0, self.span))
         splines = stored.get(name, {}).get("splines", {})
         self.fixed = Design(terms.fixed, rows, splines, reach)
         self.random = [Design(term.terms, rows, splines, reach) for term in terms.random]
@@ -95,6 +95,8 @@ class LinearPredictor:
 
     @cached_property
     def variation(self) -> Variation:
+        if not len(self.x):  # an outline has no priors to scale
+            return Variation(np.zeros(self.x.shape[1]), np.eye(len(self.effects)), 1.0, np.zeros(0))
         # A column of zeros cannot be whitened, so a predictor with no effects borrows an intercept.
         z = self.z if len(self.effects) else np.ones((len(self.z), 1))
         rough = rough_variation(self.x, z, self.subject, self._working)

@@ -43,7 +43,8 @@ class Event:
     Parameters
     ----------
     baseline
-        "spline", "piecewise", "weibull", "gompertz" or "exponential".
+        "spline" or "piecewise"; or, parametric and so able to extrapolate, "weibull", "gompertz",
+        "exponential", "loglogistic" or "lognormal".
     data
         A table with one row per interval at risk, for `Surv(start, stop, event)`.
     knots

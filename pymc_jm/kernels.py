@@ -19,7 +19,7 @@ from pymc_jm.formulas.options import check_choice, check_nodes
 from pymc_jm.model.hazard.baselines import BASELINES, Knots
 from pymc_jm.model.hazard.panels import Panels, hazard_sums
 from pymc_jm.model.hazard.windows import Windows, WindowTerms
-from pymc_jm.model.priors import data, shared
+from pymc_jm.model.priors import shared
 from pymc_jm.ops.columns import ONE, Column, compress, linear_sums, stacked
 from pymc_jm.ops.likelihood_kernels import Gaussian
 
@@ -157,7 +157,7 @@ class RelativeRisk:
 
         `level` and `slope` have one value per subject, or one for all. `curve` has the shape of
         `times`. A Weibull h0 is exp(log_baseline) shape t^(shape - 1), and a Gompertz h0 is
-        exp(log_baseline + shape t).
+        exp(log_baseline + shape t). A log-logistic or log-normal h0 has the median exp(-log_baseline).
 
         Returns
         -------
@@ -166,12 +166,11 @@ class RelativeRisk:
         """
         baseline = self._baseline
         if (shape is None) == bool(baseline.shapes):
-            raise DataError("Give `shape` for a Weibull or Gompertz baseline, and for no other.")
+            raise DataError("Give `shape` for a parametric baseline but the exponential, and no other.")
         values = {parameter.name: _shaped(pt.atleast_1d(shape), 1) for parameter in baseline.shapes}
         values[baseline.log_baseline.name] = _shaped(pt.atleast_1d(log_baseline), self.size)
         line = pt.stack([_shaped(pt.zeros(self._count) + part, self._count) for part in (level, slope)])
-        no_curve = data("no_curve", np.zeros((0, 0)))
-        curve = no_curve if curve is None else _shaped(curve, *self.times.shape)
+        curve = None if curve is None else _shaped(curve, *self.times.shape)
         sums = hazard_sums(baseline, values, [], line.T, curve, self._arrays)
         if not self._windows:
             return sums

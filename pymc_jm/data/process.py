@@ -171,7 +171,7 @@ def _refuse_before_entry(entered: np.ndarray, subjects: Table) -> None:
 
 
 def entry_times(events: ByEvent, subjects: int) -> np.ndarray:
-    entry = np.full(subjects, np.inf)
+    entry = np.full(subjects, np.inf if events else 0.0)
     for own in events.values():
         np.minimum.at(entry, own.subject, own.start)
     return entry

@@ -54,6 +54,11 @@ class Tables:
         """The table that holds the subjects' own columns."""
         return self.raw.get("subjects") or self.raw["visits"]
 
+    def visits(self, time: str) -> Table:
+        """With no rows, if none were given."""
+        blank = self.listed.with_frame(pd.DataFrame({time: []}, dtype=float))
+        return self.raw.get("visits") or replace(blank, name="visits", subject=np.arange(0))
+
     def intervals(self, event: str) -> Table | None:
         return self.raw.get(f"{event} data")
 
@@ -140,7 +145,9 @@ def _refuse_disagreement(rows: Table, subjects: Table, columns: Collection[str])
 def _check_formulas(
     markers: Collection[MarkerFormula], events: Mapping[str, EventFormula], tables: Tables, time: str
 ) -> None:
-    visits, listed = tables.raw["visits"], tables.listed
+    visits, listed = tables.visits(time), tables.listed
+    if not markers:
+        check_columns("`time`", [time], [visits])
     on_subjects = [event for name, event in events.items() if not tables.intervals(name)]
     for marker in markers:
         check_columns(marker.text, [time, *column_names(marker.response)], [visits])
@@ -158,7 +165,7 @@ def read_cohort(
 ) -> tuple[Cohort, dict[str, Spells], Table]:
     """The cohort, each event's spells, and the visit rows dropped for being after follow-up."""
     events = {name: kind.formula for name, kind in process.kinds.items()}
-    visits = tables.raw["visits"]
+    visits = tables.visits(time)
     for column in sorted({c for name in process.transitions for c in events[name].predictors}):
         counts = tables.values_by_subject(column, process.transitions).nunique()
         if column not in visits.frame and (counts == 1).sum() == len(tables.ids):
@@ -192,12 +199,15 @@ def read_cohort(
             own = [c for c in own if c not in (*subjects.frame, *visits.frame)]
             rows = rows.with_frame(rows.frame[list(dict.fromkeys([*event.outcome, *own]))])
         spells[name] = process.kinds[name].read(rows or subjects)
-    end = process.end_of_follow_up(spells, subjects)
+    end = process.end_of_follow_up(spells, subjects) if events else np.full(len(tables.ids), np.inf)
     subjects = subjects.with_frame(subjects.frame[[c for c in subjects.frame if c in covariates]])
     varying = [time, *responses]
     varying += [c for c in [MARKER, *covariates] if c in visits.frame and c not in subjects.frame]
     visits = visits.with_frame(visits.frame[list(dict.fromkeys(varying))])
     kept, late = timed_visits(visits, time, responses, end, drop_late)
+    if not events:  # then follow-up ends at the last visit
+        end = np.zeros(len(end))
+        np.maximum.at(end, kept.subject, kept.frame[time].to_numpy())
     return Cohort(subjects, kept, time, end), spells, late
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any
 
 import xarray as xr
@@ -15,6 +15,10 @@ from pymc_jm.model.hazard_rule import HazardRule
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.stored import description
+
+
+def _copied(given: Any) -> Any:
+    return {name: _copied(x) for name, x in given.items()} if isinstance(given, Mapping) else given
 
 
 class BuiltModel:
@@ -32,8 +36,8 @@ class BuiltModel:
         self.own_names = set(self.pymc.named_vars)
         self.compiled = Compiled(self.pymc)
         # Copied for rebuilding, whatever later happens to the user's tables.
-        submodels = {name: dict(options[name]) for name in ("markers", "events")}
-        self.arguments = deepcopy(options | submodels) | {"priors": copy(priors)}
+        submodels = {name: dict(options[name] or {}) for name in ("markers", "events")}
+        self.arguments = deepcopy(options | submodels) | {"priors": _copied(priors)}
 
     @property
     def description(self) -> str:

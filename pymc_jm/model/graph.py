@@ -29,10 +29,13 @@ WIDTH = 2.5  # of the prior of an effect's SD, over that SD's rough size
 def build_model(spec: Specification, priors: Priors, rule: HazardRule) -> pm.Model:
     refuse_single_precision()
     with pm.Model(coords={"subject": spec.ids.tolist()}) as model:
-        factor = _covariance_factor(spec, priors)
         width = len(spec.effect_labels)
         shape = model.dim_lengths["subject"], width
-        b = pm.MvNormal("b", np.zeros(width), chol=factor, dims=("subject", "effect"), shape=shape)
+        if width:
+            factor = _covariance_factor(spec, priors)
+            b = pm.MvNormal("b", np.zeros(width), chol=factor, dims=("subject", "effect"), shape=shape)
+        else:
+            b = data("no_effects", np.zeros((len(spec.ids), 0)))
         for name, marker in spec.markers.items():
             marker.add_parameters(priors)
             measured = shared(name, marker_data(marker, spec.cohort))
@@ -74,7 +77,7 @@ def _covariance_factor(spec: Specification, priors: Priors) -> TensorVariable:
 def _effect_axes(spec: Specification, priors: Priors) -> np.ndarray:
     """W in b = W c, where c has the prior. A user's prior is of the effects as they are written."""
     axes = block_diag(*(p.effect_axes for p in spec.predictors.values()), np.eye(len(spec.frailties)))
-    if priors.given.keys() & {spec.random_sd.name, spec.random_corr.name}:
+    if priors.is_given(spec.random_sd.name) or priors.is_given(spec.random_corr.name):
         axes = np.eye(len(axes))
     return np.array(priors.choices.setdefault("axes", axes.tolist()))
 

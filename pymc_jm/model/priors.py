@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.logprob.abstract import MeasurableOp
 from pymc.printing import str_for_dist
@@ -20,6 +21,8 @@ from pymc_jm.ops.whitened import PartlyCentredNormal, WhitenedNormal, unimodular
 
 type Coords = Mapping[str, Any]
 type Named = Mapping[str, Any]  # arrays or graphs, by name
+
+PART = "_part_"  # in the names of the variables from which a parameter with priors by label is made
 
 
 class Parameter(NamedTuple):
@@ -94,6 +97,14 @@ def listed(values: Any) -> str:
     return f"[{text}]" if np.ndim(values) else text
 
 
+def _whitening(name: str, root: np.ndarray, sd: float) -> list[TensorVariable]:
+    """The arguments of `WhitenedNormal`, after the mean, for root @ N(0, sd^2 I)."""
+    axes, factor = unimodular(root)
+    unit = np.repeat(factor, len(root))
+    arrays = {"contrasts": np.linalg.inv(axes), "spread": sd * unit, "axes": axes, "unit": unit}
+    return [hyperparameter(f"{name}_{field}", array) for field, array in arrays.items()]
+
+
 class Priors:
     """Adds each population parameter to the model in context, and keeps a record of its prior.
 
@@ -102,17 +113,34 @@ class Priors:
 
     def __init__(self, given: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
         check_kind("priors", given, Mapping, "{'death_alpha': pm.Normal.dist(0, 1)}")
-        self.given = dict(given)
+        self.given = {name: prior for name, prior in given.items() if not isinstance(prior, Mapping)}
+        self.by_label = {name: dict(own) for name, own in given.items() if name not in self.given}
+        self._unused = set(self.by_label)
         self.choices = dict(chosen)
         self.text: dict[str, str] = {}
         self.details: dict[str, str] = {}  # for people alone
         self.numbers: dict[str, Any] = {}  # what the text leaves out, to tell two models apart
         for name, prior in self.given.items():
             check_distribution(name, prior)
+        for name, own in self.by_label.items():
+            for label, prior in own.items():
+                check_distribution(f"{name}[{label}]", prior)
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user has replaced the default, for any element."""
+        return name in self.given or bool(self.by_label.get(name))
 
     def refuse_unused(self) -> None:
         for name in self.given:
+            if (whole := str(name).partition("[")[0]) != name and whole in self.text:
+                label = name[len(whole) + 1 : -1]
+                raise FormulaError(f"For one element's prior, write {{{whole!r}: {{{label!r}: ...}}}}.")
             check_choice("prior name", name, self.text)
+        for name in sorted(self._unused, key=str):
+            check_choice("prior name", name, self.text)
+            raise FormulaError(
+                f"The prior of {name!r} cannot be given by label. Give one for all of it."
+            )
 
     def record(self, name: str, prior: TensorVariable) -> None:
         self.text[name] = str_for_dist(prior)
@@ -124,7 +152,43 @@ class Priors:
         if parameter.name in self.given:
             return self.add_dist(parameter, self.given[parameter.name])
         self.text[parameter.name] = text
-        return parameter.random(default, *arguments)
+        if default is WhitenedNormal or not (labelled := self._add_labelled(parameter)):
+            return parameter.random(default, *arguments)
+
+        def of_others(others: Parameter, kept: np.ndarray) -> TensorVariable:
+            return others.random(
+                default, *(pt.broadcast_to(x, parameter.shape)[kept] for x in arguments)
+            )
+
+        return self._assembled(parameter, labelled, of_others)
+
+    def _add_labelled(self, parameter: Parameter) -> dict[int, TensorVariable]:
+        """A variable for each element that has a prior of its own, by the element's position."""
+        name = parameter.name
+        if name not in self.by_label or len(parameter.shape) != 1:
+            return {}
+        self._unused.discard(name)
+        labels = list(map(str, parameter.labels))
+        found = {}
+        for label, prior in self.by_label[name].items():
+            check_choice(f"label in the prior of {name!r}:", label, labels)
+            # A label may hold "/", which netCDF allows in no name.
+            element = Parameter(f"{name}{PART}{labels.index(label)}", positive=parameter.positive)
+            self.given[element.name] = prior
+            found[labels.index(label)] = self.add_dist(element, prior)
+            self.details[element.name] = f", which is {name}[{label}]"
+        return dict(sorted(found.items()))
+
+    def _assembled(self, parameter: Parameter, labelled: Mapping[int, Any], of_others: Callable) -> Any:
+        """`of_others` adds the elements that keep the default, from their `Parameter` and positions."""
+        kept = np.setdiff1d(range(parameter.size), list(labelled))
+        parts = [pt.stack(list(labelled.values()))]
+        if len(kept):
+            name, labels = f"{parameter.name}{PART}others", [parameter.labels[k] for k in kept]
+            parts.append(of_others(Parameter(name, {f"{name}_label": labels}), kept))
+        whole = pt.concatenate(parts)[np.argsort([*labelled, *kept])]
+        self.details[parameter.name] = ", for elements without a prior of their own"
+        return parameter.deterministic(pt.specify_shape(whole, parameter.shape))
 
     def add_dist(self, parameter: Parameter, default: TensorVariable) -> TensorVariable:
         """The default is like `pm.Normal.dist(0, 1)`."""
@@ -148,11 +212,22 @@ class Priors:
         if name not in self.given:
             self.numbers[name] = root @ root.T
             self.details[name] = f", which makes the SDs {listed(sd * np.linalg.norm(root, axis=1))}"
-        axes, factor = unimodular(root)
-        unit = np.repeat(factor, len(root))
-        arrays = {"contrasts": np.linalg.inv(axes), "spread": sd * unit, "axes": axes, "unit": unit}
-        arguments = [hyperparameter(f"{name}_{field}", array) for field, array in arrays.items()]
-        return self.add(parameter, text, WhitenedNormal, mean, *arguments)
+        if not self.by_label.get(name):
+            return self.add(parameter, text, WhitenedNormal, mean, *_whitening(name, root, sd))
+        self.text[name] = text
+        labelled = self._add_labelled(parameter)
+
+        def of_others(others: Parameter, kept: np.ndarray) -> TensorVariable:
+            # The default given the labelled elements, which keeps an intercept's prior in its place.
+            own = list(labelled)
+            lower = np.linalg.qr(root[[*own, *kept]].T, mode="r").T
+            count = len(own)
+            slopes = lower[count:, :count] @ np.linalg.inv(lower[:count, :count])
+            moved = pt.stack(list(labelled.values())) - mean[own]
+            centre = mean[kept] + (hyperparameter(f"{others.name}_slopes", slopes) * moved).sum(-1)
+            return others.random(WhitenedNormal, centre, *_whitening(name, lower[count:, count:], sd))
+
+        return self._assembled(parameter, labelled, of_others)
 
     def half_normal(self, parameter: Parameter, scale: Any, kind: Any = pm.HalfNormal) -> TensorVariable:
         sigma = hyperparameter(f"{parameter.name}_scale", scale)

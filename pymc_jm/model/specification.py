@@ -12,7 +12,7 @@ from pymc_jm.data.reading import Tables, check_labels, read_cohort
 from pymc_jm.data.tables import joined_by_marker
 from pymc_jm.data.ties import Grouping, find_grouping
 from pymc_jm.density.target import MAX_EFFECTS
-from pymc_jm.errors import DataError, FormulaError
+from pymc_jm.errors import DataError, FormulaError, ModelError
 from pymc_jm.formulas.expressions import columns_of, tested_for_missing
 from pymc_jm.formulas.functions import AS_FACTOR
 from pymc_jm.formulas.grammar import is_call, walk
@@ -26,7 +26,8 @@ from pymc_jm.model.priors import Parameter
 
 
 def _submodels[T](given: Any, kind: type[T], argument: str) -> dict[str, T]:
-    if not isinstance(given, Mapping) or not given:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping):
         raise FormulaError(f"`{argument}` must be a dict from names to formulas or jm.{kind.__name__}.")
     for name in given:
         if not (isinstance(name, str) and name) or set(name) & set("/`'\"(),:"):
@@ -55,12 +56,12 @@ class Specification:
 
     def __init__(
         self,
-        markers: Mapping[str, str | Marker],
-        events: Mapping[str, str | Event],
+        markers: Mapping[str, str | Marker] | None,
+        events: Mapping[str, str | Event] | None,
         *,
         visits: Any,
         subjects: Any,
-        time: str,
+        time: str | None,
         subject: str | None,
         correlate_markers: bool,
         after_follow_up: str,
@@ -71,9 +72,12 @@ class Specification:
         submodels = chosen.get("submodels", {})
         marker_options = _submodels(markers, Marker, "markers")
         event_options = _submodels(events, Event, "events")
+        if not (marker_options or event_options):
+            raise FormulaError("`markers` or `events` must be a dict from names to formulas.")
         if both := marker_options.keys() & event_options.keys():
             raise FormulaError(f"{sorted(both)} names both a marker and an event. Rename one.")
-        check_kind("time", time, str, "'year', a column's name")
+        needs_visits = bool(marker_options) or visits is not None
+        check_kind("time", time, str if needs_visits else str | None, "'year', a column's name")
         check_kind("subject", subject, str | None, "'id', a column's name")
         check_choice("`after_follow_up`", after_follow_up, ["error", "drop"])
         check_choice("`effects_at`", effects_at, ["entry", "origin"])
@@ -102,8 +106,10 @@ class Specification:
 
         if isinstance(visits, Mapping):
             visits = joined_by_marker(visits, marker_options, self.subject)
-        elif visits is None:
+        elif visits is None and needs_visits:
             raise DataError("`visits` must be a pandas or Polars DataFrame, not None.")
+        if time is None:  # then no term may take a column for it
+            time = "time" if all("time" not in f.predictors for f in formulas) else "follow-up time"
         expressions = [text for formula in formulas for text in formula.expressions]
         tables = Tables(visits, subjects, intervals, self.subject, tested_for_missing(expressions))
         check_labels(expressions, tables.raw.values())
@@ -121,7 +127,8 @@ class Specification:
         spells = self.grouping.applied(spells, len(self.ids))
 
         is_delayed = any(own.start[own.is_first].any() for own in spells.values())
-        self.from_origin = effects_at == "origin" and is_delayed
+        has_effects = any(side.random for formula in formulas for side in formula.sides)
+        self.from_origin = effects_at == "origin" and is_delayed and has_effects
         clustered = [term for formula in formulas for side in formula.sides for term in side.clustered]
         self.clusters = Clusters(clustered, self.cohort)
 
@@ -195,6 +202,11 @@ class Specification:
                 found[column] = int(is_late.sum()), float(unknown[is_late].sum() / (end - entry).sum())
         return found
 
+    def require(self, part: str, task: str) -> None:
+        """Refuse a task that needs "markers" or "events", in a model that has only the other."""
+        if not getattr(self, part):
+            raise ModelError(f"{task} needs {part}, and this model has none. Add them as `{part}=`.")
+
     def has_windows(self, rivals: Iterable[str]) -> bool:
         """Whether any of these events is known only to lie in an interval."""
         return any(self.spells[name].earliest is not None for name in rivals)
@@ -228,7 +240,7 @@ class Specification:
     @property
     def parameters(self) -> list[Parameter]:
         """The posterior's variables that the likelihood reads."""
-        found = [self.random_sd, self.random_corr]
+        found = [self.random_sd, self.random_corr] if self.effect_labels else []
         found += [p for marker in self.markers.values() for p in marker.parameters]
         return found + [p for event in self.events.values() for p in event.parameters]
 
@@ -243,7 +255,7 @@ class Specification:
     def within_follow_up(self, times: Any, what: str) -> np.ndarray:
         """The times as a vector, unless they lie where the data say nothing about the hazard."""
         times = np.atleast_1d(times)
-        last = self.cohort.end.max()
+        last = self.cohort.last
         if times.dtype.kind not in "iuf" or times.ndim > 1 or not len(times) or not (times >= 0).all():
             raise DataError(f"{what} must be numbers, from 0 to the last follow-up time, {last:g}.")
         if times.max() > last * (1 + ROUNDING):

@@ -23,6 +23,7 @@ def forecast(
     spec: Specification, batch: Histories, edges: np.ndarray, state: np.ndarray
 ) -> Callable[[Values, np.ndarray], Outlook]:
     """A function that gives what happens between each subject's edges, from a state at the first."""
+    spec.require("events", "A risk")
     parts = [
         Exposure(event, batch.cohort, batch.steps(event, edges[:, :-1], edges[:, 1:]), spec.refinement)
         for event in spec.events.values()
@@ -35,7 +36,7 @@ def forecast(
 
 def time_grid(spec: Specification, times: np.ndarray, last: float) -> np.ndarray:
     """Equal steps up to `last`, the times, and the knots that mark where a baseline changes fast."""
-    grid = np.linspace(spec.time_zero, spec.cohort.end.max(), STEPS + 1)
+    grid = np.linspace(spec.time_zero, spec.cohort.last, STEPS + 1)
     step = (grid[-1] - grid[0]) / STEPS
     grid = np.concatenate([grid, *(event.baseline.finer_than(step) for event in spec.events.values())])
     grid = grid[grid >= spec.time_zero]
@@ -46,6 +47,7 @@ def predict_event(
     predictor: Predictor, histories: Histories, times: Any, scenario: Mapping[str, Any]
 ) -> xr.Dataset:
     spec, landmark = predictor.spec, histories.cohort.end
+    spec.require("events", "A risk")
     times = spec.within_follow_up(times, "`times`")
     if times.min() < landmark.min():
         raise DataError(
@@ -88,6 +90,8 @@ def trajectories(
     spec: Specification, batch: Histories, times: np.ndarray, kind: str
 ) -> Callable[..., np.ndarray]:
     """A function that gives the (subject, marker, time) values or slopes."""
+    if not spec.markers:
+        return lambda values, b: np.zeros((len(b), 0, len(times)))
     cohort, (subject, time) = batch.cohort, _everyone_at(batch, times)
     at = SubjectTimes(cohort, subject, time, time)
     features = [ASSOCIATIONS[kind](Association(kind, n), m.mean) for n, m in spec.markers.items()]
@@ -107,6 +111,7 @@ def predict_marker(
     predictor: Predictor, histories: Histories, times: Any, scenario: Mapping[str, Any]
 ) -> xr.Dataset:
     spec = predictor.spec
+    spec.require("markers", "A trajectory")
     times = spec.within_follow_up(times, "`times`")
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
@@ -180,7 +185,7 @@ def plot_patient(
 ) -> Any:
     spec = predictor.spec
     known = predictor.known(tables, landmark, positions(tables.ids if tables else spec.ids, [subject]))
-    _, horizon = checked_window(spec, landmark, spec.cohort.end.max() if horizon is None else horizon)
+    _, horizon = checked_window(spec, landmark, spec.cohort.last if horizon is None else horizon)
     first = max(0, min(known.entry[0], known.cohort.visit_times.min(initial=landmark)))
     past = predict_marker(predictor, known, np.linspace(first, landmark, 60), {})["mean"]
     risk = predict_event(predictor, known, np.linspace(landmark, horizon, 60), {})["risk"]

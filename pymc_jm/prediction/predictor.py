@@ -34,6 +34,8 @@ def refine_for(built: BuiltModel, idata: xr.DataTree) -> bool:
 
 
 def refine_at(built: BuiltModel, draws: Sequence[Values]) -> bool:
+    if not built.spec.events:
+        return False
     key = b"".join(np.asarray(draw[name]).tobytes() for draw in draws for name in sorted(draw))
     needed = built.compiled(hash(key), partial(needed_refinement, built.spec, draws))
     is_finer = needed > built.spec.refinement
@@ -109,6 +111,8 @@ class Predictor:
         return known.take(chosen).at(times[chosen])
 
     def _effects(self, batch: Histories, with_markers: bool) -> Iterator[np.ndarray]:
+        if not self.spec.effect_labels:
+            return (np.zeros((len(batch.ids), 0)) for _ in self.draws)
         rows: Any = slice(None)
         if self._tied_additions:  # their data have rows for the whole cohort, so all must be drawn
             rows = positions(self.spec.ids, batch.ids)

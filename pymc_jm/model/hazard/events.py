@@ -60,12 +60,12 @@ class EventModel:
         at, source = self._stretches(cohort, spells)
         self.rows = rows = spells.rows[source].with_frame(self._frame(at, spells, source))
         self.ends_in_event = spells.happened[source] & (at.time == spells.stop[source])
-        reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.end.max()]})
+        reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.last]})
         splines = chosen.get("splines", {})
         self.design = Design(formula.terms.fixed, rows, splines, reach)
         self.clustered = ClusterEffects(name, formula.terms.clustered, rows, links.clusters, splines)
         self._own_designs = [self.design, *self.clustered.designs]
-        self._time_terms = TimeTerms(self._own_designs, cohort.time, cohort.end.max())
+        self._time_terms = TimeTerms(self._own_designs, cohort.time, cohort.last)
         self.strata = pd.Index(sorted(as_labels(rows.frame, formula.strata).unique()))
         if (count := len(self.strata)) > MAX_STRATA:
             raise DataError(f"{name!r} has {count} strata; at most {MAX_STRATA} are supported.")

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pymc_jm.data.follow_up import ROUNDING
 from pymc_jm.data.process import entry_times, event_process
@@ -252,15 +253,34 @@ class Specification:
     def cause(self) -> np.ndarray:
         return self.process.causes(self.spells, len(self.ids))
 
-    def within_follow_up(self, times: Any, what: str) -> np.ndarray:
-        """The times as a vector, unless they lie where the data say nothing about the hazard."""
+    def is_extrapolated(self, times: np.ndarray) -> np.ndarray:
+        return times > self.cohort.last * (1 + ROUNDING)
+
+    def within_follow_up(
+        self, times: Any, what: str, extrapolate: bool = False, *, reads_hazards: bool = True
+    ) -> np.ndarray:
+        """The times as a vector. Past follow-up, only a parametric baseline goes on, and on request."""
         times = np.atleast_1d(times)
         last = self.cohort.last
-        if times.dtype.kind not in "iuf" or times.ndim > 1 or not len(times) or not (times >= 0).all():
+        is_vector = times.dtype.kind in "iuf" and times.ndim == 1 and len(times)
+        if not (is_vector and (np.isfinite(times) & (times >= 0)).all()):
             raise DataError(f"{what} must be numbers, from 0 to the last follow-up time, {last:g}.")
-        if times.max() > last * (1 + ROUNDING):
-            raise DataError(
-                f"{what} reaches {times.max():g}, past the last follow-up time, {last:g}. The data say "
-                "nothing about later hazards, so the model does not extrapolate."
-            )
+        if self.is_extrapolated(times).any():
+            problem = f"{what} reaches {times.max():g}, past the last follow-up time, {last:g}."
+            flexible = [name for name, event in self.events.items() if not event.baseline.is_parametric]
+            if flexible and reads_hazards:
+                raise DataError(
+                    f"{problem} The data say nothing about later hazards, so the model does not "
+                    f"extrapolate unless {flexible} have a parametric baseline, such as 'weibull'."
+                )
+            if not extrapolate:
+                raise DataError(
+                    f"{problem} The data say nothing about later times, so the model does not "
+                    "extrapolate unless a prediction is given `extrapolate=True`."
+                )
         return times.astype(float)
+
+    def marked(self, result: xr.Dataset) -> xr.Dataset:
+        """With a coordinate that says which of its times are past the last follow-up."""
+        marks = self.is_extrapolated(result["time"].to_numpy())
+        return result.assign_coords(extrapolated=("time", marks))

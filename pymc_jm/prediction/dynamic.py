@@ -35,9 +35,15 @@ def forecast(
 
 
 def time_grid(spec: Specification, times: np.ndarray, last: float) -> np.ndarray:
-    """Equal steps up to `last`, the times, and the knots that mark where a baseline changes fast."""
+    """Equal steps up to `last`, the times, and the knots that mark where a baseline changes fast.
+
+    If the times go past follow-up, so do the steps, each a fixed share of the time since its start.
+    """
     grid = np.linspace(spec.time_zero, spec.cohort.last, STEPS + 1)
     step = (grid[-1] - grid[0]) / STEPS
+    reach = times.max(initial=grid[-1]) - grid[0]
+    growth = np.arange(1 / STEPS, np.log(reach / (grid[-1] - grid[0])), 1 / STEPS)
+    grid = np.r_[grid, grid[0] + (grid[-1] - grid[0]) * np.exp(growth)]
     grid = np.concatenate([grid, *(event.baseline.finer_than(step) for event in spec.events.values())])
     grid = grid[grid >= spec.time_zero]
     return np.union1d(grid[grid <= last], times)
@@ -48,7 +54,7 @@ def predict_event(
 ) -> xr.Dataset:
     spec, landmark = predictor.spec, histories.cohort.end
     spec.require("events", "A risk")
-    times = spec.within_follow_up(times, "`times`")
+    times = spec.within_follow_up(times, "`times`", predictor.extrapolate)
     if times.min() < landmark.min():
         raise DataError(
             f"`times` count from the time origin, not from the landmark, so {times.min():g} is in the "
@@ -112,7 +118,7 @@ def predict_marker(
 ) -> xr.Dataset:
     spec = predictor.spec
     spec.require("markers", "A trajectory")
-    times = spec.within_follow_up(times, "`times`")
+    times = spec.within_follow_up(times, "`times`", predictor.extrapolate, reads_hazards=False)
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         future = batch.under(scenario, spec, batch.cohort.end, spec.time_zero)
@@ -161,9 +167,11 @@ def mean_risk(predictor: Predictor, histories: Histories, times: np.ndarray) -> 
     return leads_to @ predictor.averaged(histories, prepare)["risk"][..., wanted]
 
 
-def checked_window(spec: Specification, landmark: Any, horizon: Any) -> tuple[float, float]:
+def checked_window(
+    spec: Specification, landmark: Any, horizon: Any, extrapolate: bool = False
+) -> tuple[float, float]:
     check_window(landmark, horizon)
-    start, stop = spec.within_follow_up([landmark, horizon], "`landmark` or `horizon`")
+    start, stop = spec.within_follow_up([landmark, horizon], "`landmark` or `horizon`", extrapolate)
     return start, stop
 
 
@@ -185,7 +193,8 @@ def plot_patient(
 ) -> Any:
     spec = predictor.spec
     known = predictor.known(tables, landmark, positions(tables.ids if tables else spec.ids, [subject]))
-    _, horizon = checked_window(spec, landmark, spec.cohort.last if horizon is None else horizon)
+    horizon = spec.cohort.last if horizon is None else horizon
+    _, horizon = checked_window(spec, landmark, horizon, predictor.extrapolate)
     first = max(0, min(known.entry[0], known.cohort.visit_times.min(initial=landmark)))
     past = predict_marker(predictor, known, np.linspace(first, landmark, 60), {})["mean"]
     risk = predict_event(predictor, known, np.linspace(landmark, horizon, 60), {})["risk"]

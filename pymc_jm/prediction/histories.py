@@ -100,11 +100,11 @@ def per_subject(value: Any, ids: pd.Index, what: str) -> np.ndarray:
     return values.to_numpy()
 
 
-def landmarks(value: Any, ids: pd.Index, spec: Specification) -> np.ndarray:
+def landmarks(value: Any, ids: pd.Index, spec: Specification, extrapolate: bool = False) -> np.ndarray:
     times = per_subject(value, ids, "`landmark`")
     if times.dtype.kind not in "iuf":
         raise DataError("`landmark` must be a number, on the time scale of the fit.")
-    times = spec.within_follow_up(times, "`landmark`")
+    times = spec.within_follow_up(times, "`landmark`", extrapolate)
     if times.min() < spec.time_zero * (1 - ROUNDING):
         raise DataError(
             f"The landmark {times.min():g} is before entry for every fitted subject. The data say "

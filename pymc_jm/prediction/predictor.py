@@ -59,7 +59,10 @@ def in_batches(histories: Histories) -> Iterator[tuple[Histories, np.ndarray]]:
 
 
 class Predictor:
-    """Posterior draws, ready to be combined with any subjects' histories."""
+    """Posterior draws, ready to be combined with any subjects' histories.
+
+    If it may `extrapolate`, it takes times past the last follow-up, and its datasets mark them.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,9 @@ class Predictor:
         draws: int | None,
         random_seed: Any,
         progressbar: bool,
+        extrapolate: bool = False,
     ) -> None:
+        self.extrapolate = extrapolate
         self.built = built = built.for_result(idata)
         self.spec = built.spec
         self.posterior = thinned(idata["posterior"].to_dataset(), parameter_names(built), draws)
@@ -106,7 +111,7 @@ class Predictor:
         ids = tables.ids if tables else self.spec.ids
         chosen = np.arange(len(ids)) if only is None else only
         times = np.full(len(ids), -np.inf)
-        times[chosen] = landmarks(landmark, ids[chosen], self.spec)
+        times[chosen] = landmarks(landmark, ids[chosen], self.spec, self.extrapolate)
         known = tables.until(times) if tables else Histories.fitted(self.spec)
         return known.take(chosen).at(times[chosen])
 
@@ -162,7 +167,8 @@ class Predictor:
         self, arrays: Mapping[str, tuple[tuple[str, ...], np.ndarray]], **coords: Any
     ) -> xr.Dataset:
         variables = {name: (("chain", "draw", *dims), array) for name, (dims, array) in arrays.items()}
-        return xr.Dataset(variables, {dim: self.posterior[dim] for dim in ("chain", "draw")} | coords)
+        result = xr.Dataset(variables, {dim: self.posterior[dim] for dim in ("chain", "draw")} | coords)
+        return self.spec.marked(result) if self.extrapolate and "time" in coords else result
 
 
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:

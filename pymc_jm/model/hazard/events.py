@@ -262,7 +262,7 @@ class EventModel:
         columns = self._columns(design, by_cluster, designs)
         arrays = panels.arrays(columns, self._theta_size, members, group, groups)
         if not self._nonlinear:
-            return arrays | {"curve": np.zeros((0, 0))}
+            return arrays
         for feature, prefix in self._prefixes.items():
             arrays |= prefixed(prefix, feature.arrays(at, nodes))
         return arrays | {"modifiers": design[[term.column for term in self._nonlinear.values()]]}
@@ -290,5 +290,5 @@ class EventModel:
             values[self.alpha.name][k] * term(features) * data["modifiers"][j]
             for j, (k, term) in enumerate(self._nonlinear.items())
         ]
-        curve = sum(parts) if parts else data["curve"]
+        curve = sum(parts) if parts else None
         return hazard_sums(self.baseline, values, [values[p.name] for p in self._theta], b, curve, data)

@@ -85,9 +85,19 @@ def predict_event(
 
         return quantities
 
+    def rough_risks(batch: Histories) -> Callable[[Values, np.ndarray], np.ndarray]:
+        """At up to four of the times, with no steps between them."""
+        start = batch.cohort.end
+        few = np.unique(np.quantile(times, [0.1, 0.4, 0.7, 1], method="nearest"))
+        edges = np.maximum(np.r_[0, few], start[:, None])
+        future = batch.under(scenario, spec, start, spec.time_zero)
+        ahead = forecast(spec, future, edges, batch.state(start))
+        return lambda values, b: ahead(values, b).risk.transpose(1, 0, 2)
+
     dims = {"risk": ("event", "time"), "survival": ("time",), "restricted_mean": ("time",), "median": ()}
     dims["occupation"] = "state", "time"
-    arrays = {n: (("subject", *dims[n]), a) for n, a in predictor.stacked(histories, prepare).items()}
+    stacked = predictor.stacked(histories, prepare, steady=rough_risks)
+    arrays = {name: (("subject", *dims[name]), array) for name, array in stacked.items()}
     coords = {"subject": histories.ids.tolist(), "time": times, **spec.process.coords}
     return predictor.dataset(arrays, **coords, landmark=("subject", landmark))
 

@@ -14,6 +14,7 @@ from pymc_jm.errors import DataError, ModelError
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.built import BuiltModel
 from pymc_jm.model.extension import treats_subjects_alike
+from pymc_jm.prediction.halving import balanced, copies_of
 from pymc_jm.prediction.histories import Histories, NewTables, landmarks
 from pymc_jm.prediction.history_model import HistoryModel, parameter_names
 from pymc_jm.prediction.random_effects import Values, as_values, thinned
@@ -21,6 +22,7 @@ from pymc_jm.prediction.refinement import CHECKED_DRAWS, needed_refinement
 
 type Quantities = Callable[[Values, np.ndarray], Mapping[str, np.ndarray]]
 type Prepare = Callable[[Histories, np.ndarray], Quantities]
+type Features = Callable[[Histories], Callable[[Values, np.ndarray], np.ndarray]]
 
 BATCH = 1000  # subjects, which bounds the working memory
 
@@ -125,25 +127,50 @@ class Predictor:
         model = self.built.compiled("histories", lambda: HistoryModel(self.built, self.draws[0], batch))
         return (b[rows] for b in model.draw_effects(batch, self.draws, self.rng, with_markers))
 
+    def _steady_effects(self, batch: Histories, copies: int, steady: Features) -> Iterator[np.ndarray]:
+        """Each subject's effects are drawn for all its copies, and one draw is kept."""
+        for marker in self.spec.markers.values():  # so that an error counts each bad row once
+            marker.measurements(batch.cohort)
+        copied = batch.take(np.arange(len(batch.ids)).repeat(copies))
+        features = steady(copied)
+        drawn = zip(self.draws, self._effects(copied, with_markers=True), strict=True)
+        return balanced(((b, features(values, b)) for values, b in drawn), len(batch.ids))
+
     def batches(
-        self, histories: Histories, prepare: Prepare, with_markers: bool = True
+        self,
+        histories: Histories,
+        prepare: Prepare,
+        with_markers: bool = True,
+        steady: Features | None = None,
     ) -> Iterator[Iterator[Mapping[str, np.ndarray]]]:
-        """For each batch, its quantities at each draw. `prepare` gets the batch and its positions."""
+        """For each batch, its quantities at each draw. `prepare` gets the batch and its positions.
+
+        `steady` gives features of each subject whose means over the draws should vary little by seed.
+        """
+        copies = copies_of(len(histories.ids))
         count = math.ceil(len(histories.ids) / BATCH)
         quiet = not self._progressbar or count == 1
         for batch, chosen in track(in_batches(histories), "Predicting", count, disable=quiet):
-            effects = self._effects(batch, with_markers)
-            yield map(prepare(batch, chosen), self.draws, effects)
+            quantities = prepare(batch, chosen)
+            if steady and copies > 1:
+                yield map(quantities, self.draws, self._steady_effects(batch, copies, steady))
+            else:
+                yield map(quantities, self.draws, self._effects(batch, with_markers))
 
     def stacked(
-        self, histories: Histories, prepare: Prepare, rows: int | None = None, with_markers: bool = True
+        self,
+        histories: Histories,
+        prepare: Prepare,
+        rows: int | None = None,
+        with_markers: bool = True,
+        steady: Features | None = None,
     ) -> dict[str, np.ndarray]:
         """Each quantity as (chain, draw, row, ...), with a row per subject unless `rows` is given."""
         results: dict[str, np.ndarray] = {}
         shape = self.posterior.sizes["chain"], self.posterior.sizes["draw"], rows or len(histories.ids)
         first = 0
         with np.errstate(all="ignore"):
-            for batch in self.batches(histories, prepare, with_markers):
+            for batch in self.batches(histories, prepare, with_markers, steady):
                 for index, quantities in zip(np.ndindex(shape[:2]), batch, strict=True):
                     for name, value in quantities.items():
                         if name not in results:

@@ -97,6 +97,8 @@ class EventProcess:
 
     def state_at(self, events: ByEvent, subject: np.ndarray, time: np.ndarray | float) -> np.ndarray:
         """Where the latest event up to each time led; before any, where the subject entered."""
+        if not events:
+            return np.zeros(len(subject), dtype=int)
         starts = np.concatenate([keys(own.subject, own.start) for own in events.values()])
         stops = np.concatenate([own.stop for own in events.values()])
         counts = [len(own.stop) for own in events.values()]

@@ -178,8 +178,10 @@ class NewTables(Tables):
     def _visits(self, landmark: np.ndarray) -> Table:
         fitted = self.spec.cohort.visits.frame
         time = self.spec.cohort.time
-        table = self.raw.get("visits") or replace(self.spec.cohort.visits[np.arange(0)], ids=self.ids)
+        table = self.raw.get("visits")
         columns = [column for column in fitted if column != MARKER]
+        if table is None or columns == [time]:  # the second, if a model of events alone reads no visits
+            table = replace(self.spec.cohort.visits[np.arange(0)], ids=self.ids)
         if MARKER in table.frame:  # a marker with no rows yet brings no columns
             every = table.frame.columns.union(sorted(set(self._responses)))
             table = table.with_frame(table.frame.reindex(columns=every))

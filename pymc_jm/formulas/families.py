@@ -18,6 +18,7 @@ type Array = np.ndarray
 
 RESIDUAL_SD = "residual SD"  # stands for a prior that scales with the data
 MAX_LEVELS = 50
+TINY = 1e-300  # stands for a curve that is not positive, where its log is needed
 
 
 def stable_mean(columns: Array) -> Array:
@@ -63,11 +64,15 @@ class Family:
     working: Callable[[Array], Array] | None = None
     name: str = "custom"
     point_masses: ClassVar[tuple[float, ...]] = ()  # values with a probability, beside a density
+    takes_limits: ClassVar[bool] = False
 
     @property
     def takes_trials(self) -> bool:
         arguments = inspect.signature(self.distribution).parameters
         return "trials" in arguments and "trials" not in self.parameters
+
+    def on_scale_of_sigma(self, working: Array) -> Array:
+        return working
 
     def levels(self, measured: pd.Series, response: str) -> list[Any]:
         """The labels that the codes 0, 1, ... stand for, if the measurements are a factor."""
@@ -79,7 +84,22 @@ class Family:
 
 
 class Gaussian(Family):
-    """It takes detection limits, and has a fast path."""
+    """It has a fast path."""
+
+    takes_limits = True
+
+
+class CurveNoise(Family):
+    """Noise that grows with a curve m, which is on the scale of the measurements."""
+
+    takes_limits = True
+
+
+class Relative(CurveNoise):
+    """Its sigma is a share of m."""
+
+    def on_scale_of_sigma(self, working: Array) -> Array:
+        return np.log(np.abs(working))
 
 
 class Hurdle(Family):
@@ -186,6 +206,36 @@ def _continuous() -> list[Family]:
     ]
 
 
+def _about_curves() -> list[Family]:
+    return [
+        Relative(
+            lambda m, sigma: pm.LogNormal.dist(pt.log(pt.maximum(m, TINY)), sigma),
+            {"sigma": RESIDUAL_SD},
+            mean=lambda m, sigma: m * np.exp(sigma**2 / 2),
+            variance=lambda m, sigma: m**2 * np.exp(sigma**2) * np.expm1(sigma**2),
+            allows=lambda y: y > 0,
+            support="positive, or censored by `lower`",
+            name="lognormal",
+        ),
+        Relative(
+            lambda m, sigma: pm.Normal.dist(m, sigma * abs(m)),
+            {"sigma": RESIDUAL_SD},
+            mean=lambda m, sigma: m,
+            variance=lambda m, sigma: (sigma * m) ** 2,
+            allows=lambda y: y != 0,  # a curve that falls to 0 would have an infinite likelihood there
+            support="other than 0, or censored by `lower`",
+            name="proportional",
+        ),
+        CurveNoise(
+            lambda m, sigma, cv: pm.Normal.dist(m, pt.sqrt(sigma**2 + (cv * m) ** 2)),
+            {"sigma": RESIDUAL_SD, "cv": pm.HalfNormal.dist(0.5)},
+            mean=lambda m, **_: m,
+            variance=lambda m, sigma, cv: sigma**2 + (cv * m) ** 2,
+            name="additive_proportional",
+        ),
+    ]
+
+
 def _counts() -> list[Family]:
     def mean(m: Array, shape: float = np.inf, zero: float = 0.0) -> Array:
         return (1 - zero) * np.exp(m)
@@ -275,4 +325,5 @@ def _categorical() -> list[Family]:
 
 @cache
 def families() -> dict[str, Family]:
-    return {family.name: family for family in [*_continuous(), *_counts(), *_categorical()]}
+    every = *_continuous(), *_about_curves(), *_counts(), *_categorical()
+    return {family.name: family for family in every}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
+import scipy.special
 from formulaic.transforms import TRANSFORMS, C, ContrastsRegistry, basis_spline, stateful_transform
 from pytensor.tensor import TensorVariable
 
@@ -236,7 +237,11 @@ def _as_type(x: Any, kind: Any) -> Any:
     return FUNCTIONS[{"category": "factor", "int": "as.integer", "float": "as.numeric"}[kind]](x)
 
 
-_log, _tanh = _either("log"), _either("tanh")
+def _expit(x: Any) -> Any:
+    return pt.sigmoid(x) if isinstance(x, TensorVariable) else scipy.special.expit(x)
+
+
+_log = _either("log")
 _maximum, _minimum = _extreme("max"), _extreme("min")
 SAME_IN_NUMPY = "abs exp expm1 log2 log10 log1p sqrt sign floor trunc sin cos tan sinh cosh tanh"
 OF_NUMBERS: dict[str, Callable] = {name: _either(name) for name in SAME_IN_NUMPY.split()} | {
@@ -247,10 +252,10 @@ OF_NUMBERS: dict[str, Callable] = {name: _either(name) for name in SAME_IN_NUMPY
     "**": operator.pow,
     "%%": operator.mod,
     "%/%": operator.floordiv,
-    "log": lambda x, base=np.e: _log(x) / _log(base),
+    "log": lambda x, base=None: _log(x) if base is None else _log(x) / _log(base),
     "exp2": lambda x: 2.0**x,
     "exp10": lambda x: 10.0**x,
-    "expit": lambda x: (1 + _tanh(x / 2)) / 2,
+    "expit": _expit,
     "logit": lambda p: _log(p / (1 - p)),
     "asin": _either("arcsin"),
     "atan": _either("arctan"),

@@ -16,20 +16,32 @@ class Marker:
 
     Parameters
     ----------
+    formula
+        The measurement and its terms, or a curve such as `sld ~ stein_fojo(year)`.
     family
         A name from the manual's table, or your own `Family`.
+    parameters
+        For a curve, the formula of each of its parameters. The right side of `formula` is then an
+        expression of them and of columns. A named curve's default to "1 + (1 || id)".
     sigma
         A formula for the log of the residual SD, such as "~ drug + (1 | id)".
     trials
         For the binomial families: a number, or an expression of columns.
     lower, upper
-        Detection limits of a Gaussian marker, on the scale of the formula's left side: numbers, or
-        expressions of columns. A value at or beyond a limit is censored there.
+        Detection limits of a marker with normal or log-normal noise, on the scale of the formula's left
+        side: numbers, or expressions of columns. A value at or beyond a limit is censored there.
+
+    Examples
+    --------
+    >>> by_arm = "0 + arm + (1 || id)"
+    >>> jm.Marker("sld ~ stein_fojo(year)", "lognormal", parameters={"shrink": by_arm, "grow": by_arm})
+    >>> jm.Marker("y ~ a * exp(-exp(k) * year)", parameters={"a": "1 + (1 | id)", "k": "arm"})
     """
 
     formula: str
     family: str | Family = "gaussian"
     _: KW_ONLY
+    parameters: Mapping[str, str] | None = None
     sigma: str | None = None
     trials: int | str | None = None
     lower: float | str | None = None

@@ -11,7 +11,8 @@ from pymc_jm.errors import FormulaError
 from pymc_jm.formulas import functions, grammar
 from pymc_jm.formulas.expressions import column_names, columns_of, evaluating, value_of
 from pymc_jm.formulas.grammar import Call, Literal, Name, Tree, is_call, parse, unparse, walk
-from pymc_jm.formulas.options import Marker, check_choice
+from pymc_jm.formulas.named_curves import named_in, substituted, written_out
+from pymc_jm.formulas.options import Marker, check_choice, check_kind
 
 type Names = Collection[str]
 type Formula = MarkerFormula | EventFormula
@@ -79,6 +80,7 @@ class RandomTerm:
     group: str
     correlated: bool
     within: str | None = None  # the outer grouping, if it was written as `outer/group`
+    by: str | None = None  # a column whose groups have SDs of their own
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,47 @@ class Terms:
 
     def of_subject(self, subject: str) -> Self:
         own = tuple(term for term in self.random if term.group == subject)
-        return replace(self, random=own, clustered=tuple(t for t in self.random if t not in own))
+        clustered = tuple(term for term in self.random if term not in own)
+        if grouped := [term.group for term in clustered if term.by]:
+            raise FormulaError(f"Only subjects' SDs can differ by group, not those of {grouped[0]!r}.")
+        return replace(self, random=own, clustered=clustered)
 
     @property
     def columns(self) -> list[str]:
         texts = [self.fixed, *(term.terms for term in self.random + self.clustered)]
-        return column_names(*texts, *(f"`{term.group}`" for term in self.clustered))
+        groups = [term.group for term in self.clustered] + [term.by for term in self.random if term.by]
+        return column_names(*texts, *(f"`{group}`" for group in groups))
+
+    @property
+    def sides(self) -> list["Terms"]:
+        return [self]
+
+
+@dataclass(frozen=True)
+class CurveTerms:
+    """The right side of a nonlinear formula: an expression, and the terms of each of its parameters."""
+
+    expression: Tree
+    parameters: dict[str, Terms]
+    defaulted: tuple[str, ...]  # the parameters that were given no formula
+    derived: dict[str, Tree]  # expressions of the parameters that have names
+
+    def of_subject(self, subject: str) -> Self:
+        default = Terms("1", (RandomTerm("1", subject, correlated=False),))
+        parameters = {
+            name: default if name in self.defaulted else terms.of_subject(subject)
+            for name, terms in self.parameters.items()
+        }
+        return replace(self, parameters=parameters)
+
+    @property
+    def columns(self) -> list[str]:
+        own = [name for name in columns_of(self.expression) if name not in self.parameters]
+        return list(dict.fromkeys(own + [name for terms in self.sides for name in terms.columns]))
+
+    @property
+    def sides(self) -> list[Terms]:
+        return list(self.parameters.values())
 
 
 def _bar(tree: Tree) -> list[RandomTerm]:
@@ -112,6 +149,10 @@ def _bar(tree: Tree) -> list[RandomTerm]:
             return [term(outer), term(inner, within=outer)]
         case Call(":", (Name(outer), Name(inner))):
             return [term(inner, within=outer)]
+        case Call("gr", (Name(group),), (("by", Name(by)),)):
+            return [term(group, by=by)]
+        case Call("gr"):
+            raise FormulaError(f"In ({unparse(tree)}), name two columns, as in `gr(id, by=arm)`.")
     if is_algebra(right) or is_call(right, *functions.AS_FACTOR):
         raise FormulaError(f"In ({unparse(tree)}), the grouping must be a column, or `centre/id`.")
     return []
@@ -147,14 +188,14 @@ def _refuse_inside(term: Tree, apart: Collection[str]) -> None:
 class MarkerFormula:
     text: str
     response: str
-    mean: Terms
+    mean: Terms | CurveTerms
     sigma: Terms | None
     by_row: dict[str, str]  # the expression of any offset, trials, lower and upper
     failures: str | None = None  # the second argument of `cbind`
 
     def of_subject(self, subject: str) -> Self:
         mean = self.mean.of_subject(subject)
-        if not mean.random:
+        if not any(side.random for side in mean.sides):
             raise FormulaError(
                 f"{self.text!r} has no random effects for the subject. Add them as `(1 | {subject})`."
             )
@@ -162,23 +203,29 @@ class MarkerFormula:
 
     @property
     def sides(self) -> list[Terms]:
-        return [self.mean, *filter(None, [self.sigma])]
+        return [*self.mean.sides, *filter(None, [self.sigma])]
 
     @property
     def expressions(self) -> list[str]:
-        return [self.response, *self.by_row.values(), *(side.fixed for side in self.sides)]
+        curve = [unparse(self.mean.expression)] if isinstance(self.mean, CurveTerms) else []
+        return [self.response, *curve, *self.by_row.values(), *(side.fixed for side in self.sides)]
 
     @property
     def predictors(self) -> list[str]:
-        names = [name for side in self.sides for name in side.columns]
+        names = self.mean.columns + (self.sigma.columns if self.sigma else [])
         return list(dict.fromkeys(names + column_names(*self.by_row.values())))
 
 
 def parse_marker(marker: Marker, columns: Collection[str]) -> MarkerFormula:
     formula = normalised(marker.formula, columns)
     response, right = grammar.parse_formula(formula)
-    mean, found = _parse_terms(right, "offset")
-    if not mean.random:
+    mean: Terms | CurveTerms
+    if marker.parameters is not None or named_in(right):
+        mean, found = _parse_curve(right, marker.parameters, columns)
+    else:
+        mean, found = _parse_terms(right, "offset")
+    has_defaults = isinstance(mean, CurveTerms) and mean.defaulted
+    if not (has_defaults or any(side.random for side in mean.sides)):
         raise FormulaError(f"{formula!r} has no random effects. Add them as `(1 | id)` or `(t | id)`.")
     offset = " + ".join(f"({unparse(x)})" for x in found["offset"])
     by_row = {"offset": offset} if offset else {}
@@ -192,7 +239,7 @@ def parse_marker(marker: Marker, columns: Collection[str]) -> MarkerFormula:
         successes, others = response.arguments
         response, failures = successes, unparse(others)
         by_row["trials"] = unparse(_total(successes, others))
-    sigma = None if marker.sigma is None else _parse_sigma(normalised(marker.sigma, columns))
+    sigma = None if marker.sigma is None else _parse_side("sigma", marker.sigma, columns)
     return MarkerFormula(formula, unparse(response), mean, sigma, by_row, failures)
 
 
@@ -203,13 +250,46 @@ def _total(successes: Tree, failures: Tree) -> Tree:
     return Call("+", (successes, failures))
 
 
-def _parse_sigma(formula: str) -> Terms:
-    right = re.sub(r"^\s*(sigma)?\s*~", "", formula)
+def _parse_curve(
+    right: Tree, given: Mapping[str, str] | None, columns: Collection[str]
+) -> tuple[CurveTerms, dict[str, list[Tree]]]:
+    """The curve, and apart any offsets."""
+    check_kind("parameters", given, Mapping | None, "{'grow': 'arm + (1 | id)'}")
+    given = given or {}
+    terms = summands(right)
+    offsets = [t for sign, t in terms if sign == "+" and isinstance(t, Call) and t.function == "offset"]
+    curve = parse(added(term for term in terms if term[1] not in offsets)) if offsets else right
+    if any(_bar(term) for _, term in terms):
+        raise FormulaError(
+            f"In the curve {unparse(right)!r}, random effects belong in the formulas of its parameters, "
+            "as in `parameters={'first': '1 + (1 | id)'}`."
+        )
+    expression = written_out(curve)
+    named = named_in(curve)
+    own = [name for one in named for name in one.parameters]
+    if len(named) > 1:
+        raise FormulaError(f"The curves of {unparse(right)!r} would share names. Write one of them out.")
+    names = columns_of(expression)
+    for name in given:
+        if name in columns and name not in own:
+            raise FormulaError(f"{name!r} is both a column and a parameter of the curve. Rename one.")
+        check_choice("parameter of the curve:", name, [n for n in names if n in own or n not in columns])
+        if not name.replace(".", "_").isidentifier():
+            raise FormulaError(f"{name!r} cannot name a parameter: use letters, digits, dots and _.")
+    parameters = {n: _parse_side(n, given.get(n, "1"), columns) for n in names if n in (*own, *given)}
+    defaulted = tuple(name for name in own if name not in given)
+    derived = {"regrowth": parse(named[0].regrowth)} if named and named[0].regrowth else {}
+    curve_terms = CurveTerms(expression, parameters, defaulted, derived)
+    return curve_terms, {"offset": [x for offset in offsets for x in offset.children]}
+
+
+def _parse_side(name: str, formula: str, columns: Collection[str]) -> Terms:
+    right = re.sub(rf"^\s*({re.escape(name)})?\s*~", "", normalised(formula, columns))
     if "~" not in right:
         terms, found = _parse_terms(parse(right), "offset")
         if not found["offset"]:
             return terms
-    raise FormulaError(f"`sigma` must be like '~ drug + (1 | id)', not {formula!r}.")
+    raise FormulaError(f"`{name}` must be like '~ drug + (1 | id)', not {formula!r}.")
 
 
 @dataclass(frozen=True)
@@ -219,17 +299,21 @@ class Association:
     lag: float = 0.0
     window: float = math.inf
     half_life: float = math.inf
+    parameter: str | None = None  # of the marker's curve
 
     @property
     def label(self) -> str:
         options = {"lag": self.lag, "window": self.window, "half_life": self.half_life}
         given = "".join(f", {name}={x:g}" for name, x in options.items() if 0 < x < math.inf)
-        return f"{self.kind}({self.marker}{given})"
+        names = ", ".join(filter(None, [self.marker, self.parameter]))
+        return f"{self.kind}({names}{given})"
 
 
 def _parse_association(call: Call, options: Names, markers: Names, events: Names) -> Association:
     kind = call.function
-    marker = ", ".join(map(grammar.label, call.arguments)).strip("'\"")
+    names = [grammar.label(argument).strip("'\"") for argument in call.arguments]
+    parameter = names.pop() if kind == "parameter" else None
+    marker = ", ".join(names)
     what, choices = ("event", events) if kind == "frailty" else ("marker", markers)
     check_choice(f"{what} in {kind}():", marker, choices)
     values = {}
@@ -242,7 +326,22 @@ def _parse_association(call: Call, options: Names, markers: Names, events: Names
                 f"`{name}` of {kind}({marker}) must be a positive number, not {unparse(tree)!r}."
             )
         values[name] = float(value)
-    return Association(kind, marker, **values)
+    return Association(kind, marker, parameter=parameter, **values)
+
+
+def _of_single_parameters(call: Call, markers: Mapping[str, Marker]) -> Tree:
+    """`parameter(m, a / b)` as `parameter(m, a) / parameter(m, b)`."""
+    if len(call.arguments) != 2:
+        raise FormulaError(f"Write {unparse(call)!r} as `parameter(marker, name)`.")
+    marker, wanted = (Name(str(x.value)) if isinstance(x, Literal) else x for x in call.arguments)
+    check_choice("marker in parameter():", name := grammar.label(marker), markers)
+    if not isinstance(curve := parse_marker(markers[name], ()).mean, CurveTerms):
+        raise FormulaError(f"{name!r} has no curve, and so no parameters. Use shared({name}).")
+    for column in columns_of(wanted) or [grammar.label(wanted)]:
+        check_choice(f"parameter of {name!r}:", column, curve.parameters | curve.derived)
+    singles = {own: Call("parameter", (marker, Name(own)), call.keywords) for own in curve.parameters}
+    derived = {own: substituted(tree, singles) for own, tree in curve.derived.items()}
+    return substituted(wanted, derived | singles)
 
 
 @dataclass(frozen=True)
@@ -260,7 +359,7 @@ class EventFormula:
 
     def of_subject(self, subject: str) -> Self:
         terms = self.terms.of_subject(subject)
-        if [term.terms for term in terms.random] not in ([], ["1"]):
+        if [(term.terms, term.by) for term in terms.random] not in ([], [("1", None)]):
             raise FormulaError(f"In {self.text!r}, a subject's frailty must be `(1 | {subject})`.")
         if others := [column for column in self.cluster if column != subject]:
             raise FormulaError(
@@ -326,7 +425,9 @@ def _outcome(left: Tree) -> tuple[str | None, str | None, str, str]:
     return start, None, given[-2], given[-1]
 
 
-def parse_event(formula: str, kinds: Mapping[str, Names], markers: Names, events: Names) -> EventFormula:
+def parse_event(
+    formula: str, kinds: Mapping[str, Names], markers: Mapping[str, Marker], events: Names
+) -> EventFormula:
     """`kinds` holds the options of each kind of association."""
     source = _with_quoted_names(formula, kinds, [*markers, *events])
     left, right = grammar.parse_formula(source)
@@ -340,9 +441,14 @@ def parse_event(formula: str, kinds: Mapping[str, Names], markers: Names, events
             return tree
         if tree.function not in kinds:
             return tree.mapped(with_labels)
+        if tree.function == "parameter":
+            single = _of_single_parameters(tree, markers)
+            if not (isinstance(single, Call) and single.function == "parameter"):
+                return with_labels(single)
         association = _parse_association(tree, kinds[tree.function], markers, events)
         associations[association.label] = association
-        written[source[slice(*tree.span)]] = association.label
+        if text := source[slice(*tree.span)]:
+            written[text] = association.label
         return Name(association.label, is_quoted=True)
 
     def with_placeholders(tree: Tree) -> Tree:
@@ -351,7 +457,8 @@ def parse_event(formula: str, kinds: Mapping[str, Names], markers: Names, events
         factor = with_labels(tree)
         if not (isinstance(factor, Call) and associations.keys() & set(columns_of(factor))):
             return factor
-        label = source[slice(*factor.span)] or grammar.label(factor)
+        label = source[slice(*tree.span)] if isinstance(tree, Call) else ""
+        label = label or grammar.label(factor)
         for text, own in written.items():
             label = label.replace(text, own)
         transforms[label := " ".join(label.replace("`", "").split())] = factor

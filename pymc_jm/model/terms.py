@@ -17,6 +17,7 @@ from pymc_jm.data.process import ByEvent
 from pymc_jm.data.tables import Table
 from pymc_jm.model.hazard.windows import FIELDS, Windows, WindowTerms
 from pymc_jm.model.longitudinal.markers import MarkerModel
+from pymc_jm.model.longitudinal.predictors import LinearPredictor
 from pymc_jm.model.priors import Named
 from pymc_jm.model.specification import Specification
 from pymc_jm.ops.columns import compress, prefixed
@@ -47,7 +48,7 @@ def row_arguments(marker: MarkerModel, values: Named, b: Any, data: Named) -> tu
 
 def marker_data(marker: MarkerModel, cohort: Cohort) -> Arrays:
     rows, _, y = marker.measurements(cohort)
-    if not marker.is_plain_gaussian:
+    if not (marker.is_plain_gaussian and isinstance(marker.mean, LinearPredictor)):
         return row_data(marker, cohort, rows) | {"y": y}
     short = compress(marker.mean.rows_design(rows.frame), y, rows.subject, len(cohort.end))
     return marker.mean.arrays(short.design[None], cohort, short.subject) | short.sums

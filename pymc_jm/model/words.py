@@ -8,6 +8,7 @@ import pandas as pd
 from pymc_jm.formulas.functions import as_text
 from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.longitudinal.markers import MarkerModel
+from pymc_jm.model.longitudinal.nonlinear import Curve
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 
@@ -61,6 +62,11 @@ def _marker_lines(marker: MarkerModel, spec: Specification) -> Iterator[str]:
     facts += [f"{k} is {level!r}" for k, level in enumerate(marker.response_levels) if k]
     yield f"  {marker.name} ({marker.family.name}): {marker.formula.text}"
     yield f"    {'; '.join(facts)}"
+    if isinstance(marker.mean, Curve):
+        for name, parameter in marker.mean.by_name.items():
+            yield f"    {name} ~ {' + '.join(parameter.fixed.labels)}"
+    for own in marker.predictors:
+        yield from (f"    the SDs of {own.name} differ by {t.by}" for t in own.terms.random if t.by)
     if marker.log_sigma:
         yield f"    log sigma ~ {' + '.join(marker.log_sigma.fixed.labels)}"
     yield from (f"    {option}: {expression}" for option, expression in marker.formula.by_row.items())

@@ -38,7 +38,7 @@ class Term(NamedTuple):
 
     @property
     def is_linear(self) -> bool:
-        return len(self.factors) == 1 and self.factors[0].function is None
+        return len(self.factors) == 1 and self.factors[0].function is None and self.features[0].is_linear
 
     def __call__(self, values: Values) -> Any:
         return math.prod(factor(values) for factor in self.factors)
@@ -52,7 +52,7 @@ class Associations:
     of_trajectories, effects
         The features of those two sorts, the second by column of b.
     designs, levels, sizes
-        Each feature's design and typical value at each of the times, and its rough size.
+        Each feature's design, if it is linear, and typical value at each of the times; and its size.
     knots
         Of each spline of an association, and the centre of each polynomial.
     """
@@ -77,7 +77,8 @@ class Associations:
         self.effects = {f.index: f for f in features if isinstance(f, kinds.RandomEffect)}
         self.of_trajectories = [f for f in features if isinstance(f, kinds.Functional)]
         features = [*self.effects.values(), *self.of_trajectories]
-        self.designs: dict[Feature, np.ndarray] = {f: f.design(at) for f in features}
+        self.designs: dict[Feature, np.ndarray] = {f: f.design(at) for f in features if f.is_linear}
+        self._at, self._of_curves = at, [f for f in self.of_trajectories if not f.is_linear]
         self._sample: dict[Feature, np.ndarray] = dict.fromkeys(features, np.zeros(0))
         if not links.cohort.is_outline:  # which has no rows, and needs no priors
             self._size_up(at, is_event)
@@ -89,8 +90,9 @@ class Associations:
             self._find_typical()
 
     def _size_up(self, at: SubjectTimes, is_event: np.ndarray) -> None:
-        features = list(self.designs)
         self.sizes = {f: f.rough_size(rows, is_event) for f, rows in self.designs.items()}
+        self.sizes |= {f: f.sampled_size(at.take(is_event)) for f in self._of_curves}
+        features = list(self.sizes)
         rates = {f.association.label: self.sizes[f].mean for f in features if isinstance(f, kinds.Rate)}
         self._rates = self._chosen.get("rates", rates)
         self.levels = {f: f.levels(at.time, self._rates) for f in features}
@@ -107,7 +109,7 @@ class Associations:
                 )
 
     def _from_scores(self, scores: Values) -> dict[Feature, np.ndarray]:
-        return {f: self.levels[f].mean() + self.sizes[f].spread * z for f, z in scores.items()}
+        return {f: self.sizes[f].at_scores(self.levels[f].mean(), z) for f, z in scores.items()}
 
     def _plausible_values(self) -> dict[Feature, np.ndarray]:
         """Normal values of the features, at which nonlinear terms show their rough size.
@@ -118,9 +120,9 @@ class Associations:
         nodes = sobol(max(len(self.sizes), 1), SAMPLE).nodes[..., 0].T
         normal = dict(zip(self.sizes, nodes, strict=False))
         sample = self._from_scores(normal)
-        for marker in self._markers:
-            if shared := [self.effects[k] for k in marker.mean.effects.tolist() if k in self.effects]:
-                root = np.linalg.cholesky(marker.mean.variation.covariance)
+        for own in (predictor for marker in self._markers for predictor in marker.mean.predictors):
+            if shared := [self.effects[k] for k in own.effects.tolist() if k in self.effects]:
+                root = np.linalg.cholesky(own.variation.covariance)
                 sample |= zip(shared, root @ [normal[f] for f in shared], strict=True)
         return sample
 
@@ -130,15 +132,20 @@ class Associations:
         count = subject.max() + 1
         b = {index: rng.normal(size=count)[subject] for index in self.effects}
         coefficients = {}
-        for own in dict.fromkeys(f.trajectory for f in self.of_trajectories):
+        linear = [feature for feature in self.of_trajectories if feature.is_linear]
+        for own in dict.fromkeys(feature.trajectory for feature in linear):
             fixed = own.x.shape[1]
             unit = np.sqrt((own.matrix**2).mean(axis=0))
             coefficients[own] = drawn = rng.normal(size=(count, len(unit)))[subject] / unit
             drawn[:, :fixed] = drawn[0, :fixed]
             b |= zip(own.effects.tolist(), drawn[:, fixed:].T, strict=False)
         values: dict[Feature, np.ndarray] = {f: b[index] for index, f in self.effects.items()}
-        for feature in self.of_trajectories:
+        for feature in linear:
             values[feature] = (self.designs[feature] * coefficients[feature.trajectory]).sum(axis=1)
+        for feature in self._of_curves:
+            rough, effects = feature.trajectory.arbitrary_draw(self._at.cohort)
+            with np.errstate(all="ignore"):
+                values[feature] = np.nan_to_num(feature(rough, effects, feature.early(self._at))[0])
         plausible = self._from_scores({f: (x - x.mean()) / (x.std() or 1) for f, x in values.items()})
         with np.errstate(all="ignore"):
             terms = [term(values if term.is_linear else plausible) for term in self.terms]

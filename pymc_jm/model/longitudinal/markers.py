@@ -1,7 +1,7 @@
 """A longitudinal submodel: its measurements, their linear predictors, and their distribution."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ from pymc_jm.data.cohort import Cohort
 from pymc_jm.data.tables import MARKER, Table
 from pymc_jm.errors import DataError, FormulaError
 from pymc_jm.formulas.expressions import column_names, evaluate
-from pymc_jm.formulas.families import RESIDUAL_SD, Family, Gaussian, families
+from pymc_jm.formulas.families import RESIDUAL_SD, CurveNoise, Family, Gaussian, Relative, families
 from pymc_jm.formulas.options import check_choice
-from pymc_jm.formulas.syntax import MarkerFormula
+from pymc_jm.formulas.syntax import CurveTerms, MarkerFormula
 from pymc_jm.model.clusters import Clusters
+from pymc_jm.model.longitudinal.nonlinear import Curve
 from pymc_jm.model.longitudinal.predictors import LinearPredictor, Scale
+from pymc_jm.model.longitudinal.variation import about_lines
 from pymc_jm.model.priors import Parameter, Priors, allows, check_distribution, hyperparameter
 
 LIMITS = "lower", "upper"
@@ -42,8 +44,15 @@ def choose_family(name: str, given: str | Family, formula: MarkerFormula) -> Fam
         given = families()[given]
     if ("trials" in formula.by_row) != given.takes_trials:
         raise FormulaError(f"For {name!r}: the binomial families need `trials`, and no other takes it.")
-    if formula.by_row.keys() & LIMITS and not isinstance(given, Gaussian):
-        raise FormulaError(f"For {name!r}: only the Gaussian family takes detection limits.")
+    if formula.by_row.keys() & LIMITS and not given.takes_limits:
+        raise FormulaError(
+            f"For {name!r}: only the Gaussian family takes detection limits, and the noise of a curve."
+        )
+    if isinstance(given, CurveNoise) and not isinstance(formula.mean, CurveTerms):
+        raise FormulaError(
+            f"For {name!r}: family {given.name!r} is for a curve with `parameters`, which can stay "
+            f"positive. For terms, write `log({formula.response}) ~ ...`."
+        )
     if formula.sigma and given.parameters.get("sigma") is not RESIDUAL_SD:
         raise FormulaError(f"For {name!r}: family {given.name!r} has no residual SD to give a formula.")
     return given
@@ -72,23 +81,34 @@ class MarkerModel:
         self._by_row_state = self.coding["by row"]
         self.rows, self.time, self.y = self.measurements(cohort)
 
-        predictor = partial(LinearPredictor, rows, cohort, clusters, choices)
+        common = rows, cohort, clusters, choices
         scale = Scale(0.0, 1.0, self.y) if cohort.is_outline else self._scale()
-        self.mean = predictor(name, formula.mean, first_effect, scale)
+        self.mean: LinearPredictor | Curve
+        if isinstance(formula.mean, CurveTerms):
+            is_relative = isinstance(family, CurveNoise)
+            self.mean = Curve(*common, name, formula.mean, first_effect, scale, is_relative)
+        else:
+            self.mean = LinearPredictor(*common, name, formula.mean, first_effect, scale)
+        self._noisy = family.on_scale_of_sigma(scale.working)
         self.log_sigma = None
         if formula.sigma:
-            rough = self.mean.variation
+            if isinstance(self.mean, Curve):
+                rough = about_lines(self.time, rows.subject, self._noisy)
+            else:
+                rough = self.mean.variation
             sigma_name = f"{name}_log_sigma"
             level = choices.get(sigma_name, {}).get("level", np.log(rough.sigma))
             scale = Scale(level, 0.5, np.log(np.abs(rough.residuals) + rough.sigma / 100))
-            self.log_sigma = predictor(sigma_name, formula.sigma, self.mean.effects[-1] + 1, scale)
-        self.predictors = [self.mean, *filter(None, [self.log_sigma])]
+            first = self.mean.effects[-1] + 1
+            self.log_sigma = LinearPredictor(*common, sigma_name, formula.sigma, first, scale)
+        self.predictors = [*self.mean.predictors, *filter(None, [self.log_sigma])]
         arguments = [p for p in family.parameters if p != "sigma" or not formula.sigma]
         self.family_parameters = {argument: self._parameter(argument) for argument in arguments}
         self.parameters = [p for own in self.predictors for p in own.parameters]
         self.parameters += self.family_parameters.values()
         # Then each subject's rows reduce to a few, whatever the number of visits.
-        self.is_plain_gaussian = isinstance(family, Gaussian) and not (formula.sigma or formula.by_row)
+        is_plain = self.mean.is_linear and not (formula.sigma or formula.by_row)
+        self.is_plain_gaussian = isinstance(family, Gaussian) and is_plain
 
     def _coding(self, rows: Table) -> dict[str, Any]:
         if not len(rows.subject):
@@ -132,7 +152,7 @@ class MarkerModel:
             default = self.family.parameters[argument]
             if default is RESIDUAL_SD:
                 # With one visit each, the data cannot tell noise from level, so this keeps it off zero.
-                rate = 1 / self.mean.spread
+                rate = 1 / (self._noisy.std() if isinstance(self.family, Relative) else self.mean.spread)
                 beta = hyperparameter(f"{name}_rate", rate)
                 priors.add(parameter, f"Gamma(2, {rate:.3g})", pm.Gamma, 2, beta)
                 continue
@@ -184,6 +204,9 @@ class MarkerModel:
             values = pd.Index(self.response_levels).get_indexer(values)
         y = rows.numbers(values, response)
         by_row = self.by_row(rows)
+        for side, sign in zip(LIMITS, (-1, 1), strict=True):
+            if (limit := by_row.get(side)) is not None:  # a value within rounding of its limit is at it
+                y = np.where(sign * (y - limit) > -1e-9 * np.abs(limit) - 1e-12, limit, y)
         support = self.response_levels or self.family.support
         rows.refuse(
             ~self.family.allows(y),
@@ -191,9 +214,6 @@ class MarkerModel:
             "Recode it, or choose another family.",
         )
         rows.refuse(y > by_row.get("trials", np.inf), f"`{response}` exceeds `trials`", "Correct them.")
-        for side, sign in zip(LIMITS, (-1, 1), strict=True):
-            if (limit := by_row.get(side)) is not None:  # a value within rounding of its limit is at it
-                y = np.where(sign * (y - limit) > -1e-9 * np.abs(limit) - 1e-12, limit, y)
         return Measurements(rows, time, y)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A trajectory that is linear in its parameters: a marker's own, or that of its log residual SD."""
+"""A trajectory that is linear in its coefficients: a marker, its log SD, or a parameter of its curve."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,6 +14,7 @@ from pymc_jm.data.design import Design, refuse_collinear, splines_of, whitening
 from pymc_jm.data.tables import Table
 from pymc_jm.formulas.syntax import Terms
 from pymc_jm.model.clusters import ClusterEffects, Clusters
+from pymc_jm.model.longitudinal.groups import GroupSDs
 from pymc_jm.model.longitudinal.variation import Variation, rough_variation
 from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
 from pymc_jm.ops.columns import ONE, Column, linear_sums, stacked
@@ -27,6 +28,18 @@ class Scale(NamedTuple):
     working: np.ndarray  # the measurements, on roughly its scale
 
 
+def breaks_of(terms: TimeTerms, columns: list[str], cohort: Cohort, last: float) -> Breaks:
+    """Where some terms of these columns jump or bend."""
+    changes = cohort.changes(columns)
+
+    def rows() -> tuple[np.ndarray, pd.DataFrame]:
+        subject = np.r_[cohort.subjects.subject, changes.real.astype(int)]
+        time = np.r_[np.full(len(cohort.end), -1e300), changes.imag]
+        return subject, cohort.covariates(columns, subject, time, time)
+
+    return Breaks(changes) | terms.breaks(cohort, rows, last)
+
+
 class LinearPredictor:
     """X beta + Z b + any cluster's effects, as a function of the parameters, the effects and time.
 
@@ -34,6 +47,8 @@ class LinearPredictor:
     columns of all three side by side, from which Gaussian markers and hazards take a faster path.
     `stored` is what a result holds of `choices`, by submodel.
     """
+
+    is_linear = True
 
     def __init__(
         self,
@@ -59,22 +74,45 @@ class LinearPredictor:
         self.clustered = ClusterEffects(name, terms.clustered, rows, clusters, splines)
         self.random_labels = [label for design in self.random for label in design.labels]
         self.effects = first_effect + np.arange(len(self.random_labels))  # its columns of b
-        self._designs = [self.fixed, *self.random, *self.clustered.designs]
+        self.grouped = GroupSDs(name, terms.random, self.random, self.effects, rows)
+        self._designs = [self.fixed, *self.random, *self.clustered.designs, *self.grouped.designs]
         self._time_terms = TimeTerms(self._designs, cohort.time, self.span)
         self.ends = np.cumsum([len(self.fixed.labels), len(self.random_labels)])
-        self.matrix = np.hstack([design.matrix for design in self._designs])
-        self.x, self.z, by_cluster = np.split(self.matrix, self.ends, axis=1)
+        self.matrix = self._joined([design.matrix for design in self._designs])
+        self.x, self.z, _ = np.split(self.matrix, self.ends, axis=1)
         refuse_collinear(self.x, self.fixed.labels, f"the fixed effects of {name!r}")
         refuse_collinear(self.z, self.random_labels, f"the random effects of {name!r}")
-        refuse_collinear(by_cluster, self.clustered.labels, f"the cluster effects of {name!r}")
+        refuse_collinear(
+            self.clustered.matrix, self.clustered.labels, f"the cluster effects of {name!r}"
+        )
         self.beta = Parameter(f"{name}_beta", {f"{name}_term": self.fixed.labels})
-        self.parameters = [self.beta, *self.clustered.parameters]
+        self.parameters = [self.beta, *self.clustered.parameters, *self.grouped.parameters]
+
+    @property
+    def predictors(self) -> list["LinearPredictor"]:
+        """The linear predictors that the trajectory is made of."""
+        return [self]
+
+    @property
+    def reported(self) -> list[Parameter]:
+        return [self.beta, self.clustered.sd, self.grouped.sd]
+
+    @property
+    def flat(self) -> np.ndarray:
+        """The coefficients that come nearest to `level` in every row."""
+        root = whitening(self.x)
+        return root @ (self.x @ root).mean(axis=0) * self.level
+
+    @property
+    def prior_unit(self) -> float:
+        """A fifth of the SD of the coefficients' prior, per orthonormal term."""
+        return self.spread
 
     def add_parameters(self, priors: Priors) -> None:
-        root = whitening(self.x)
-        flat = hyperparameter(f"{self.beta.name}_mean", root @ (self.x @ root).mean(axis=0) * self.level)
-        text = f"Normal: flat at {self.level:.3g}, SD {5 * self.spread:.3g} per orthonormal term"
-        priors.normal(self.beta, text, flat, self.spread * root, 5)
+        flat = hyperparameter(f"{self.beta.name}_mean", self.flat)
+        text = f"Normal: flat at {self.level:.3g}, SD {5 * self.prior_unit:.3g} per orthonormal term"
+        priors.normal(self.beta, text, flat, self.prior_unit * whitening(self.x), 5)
+        self.grouped.add_parameters(priors)
         # Each subject says about as much as one measurement of typical spread.
         weights = 1 / np.bincount(self.subject)[self.subject] / self.spread**2
         self.clustered.add_parameters(priors, weights, self.spread)
@@ -92,6 +130,11 @@ class LinearPredictor:
     @property
     def choices(self) -> dict[str, Any]:
         return {"splines": splines_of(self._designs)}
+
+    def describe(self) -> dict[str, Any]:
+        found = {"fixed": self.fixed.describe(), "random": [design.describe() for design in self.random]}
+        others = {"clustered": self.clustered.designs, "grouped": self.grouped.designs}
+        return found | {name: [d.describe() for d in own] for name, own in others.items() if own}
 
     @cached_property
     def variation(self) -> Variation:
@@ -123,30 +166,33 @@ class LinearPredictor:
 
     def breaks(self, cohort: Cohort, last: float) -> Breaks:
         """Where the trajectories jump or bend, up to `last` at least."""
-        changes = cohort.changes(self.terms.columns)
-
-        def rows() -> tuple[np.ndarray, pd.DataFrame]:
-            subject = np.r_[cohort.subjects.subject, changes.real.astype(int)]
-            time = np.r_[np.full(len(cohort.end), -1e300), changes.imag]
-            return subject, cohort.covariates(self.terms.columns, subject, time, time)
-
-        return Breaks(changes) | self._time_terms.breaks(cohort, rows, last)
+        return breaks_of(self._time_terms, self.terms.columns, cohort, last)
 
     def design(self, at: SubjectTimes) -> np.ndarray:
         frame = at.cohort.covariates(self.terms.columns, at.subject, at.time, at.held_at)
         return at.cohort.accrued(self.rows_design, frame, at.subject, at.held_at)
 
     def rows_design(self, frame: pd.DataFrame) -> np.ndarray:
-        return np.hstack([design(frame) for design in self._designs])
+        return self._joined([design(frame) for design in self._designs])
+
+    def _joined(self, matrices: list[np.ndarray]) -> np.ndarray:
+        """The designs' columns. Last come those of the effects whose SDs differ, once for each group."""
+        count = len(matrices) - len(self.grouped.designs)
+        by_group = self.grouped.split(matrices[1 : 1 + len(self.random)], matrices[count:])
+        return np.hstack([*matrices[:count], *by_group])
 
     def columns(self, design: np.ndarray, first: int, factor: int = ONE) -> Iterator[Column]:
         """For theta[factor] times the predictor, whose parameters start at theta[first]."""
-        x, z, by_cluster = np.split(design, self.ends)
+        ends = [*self.ends, self.ends[1] + len(self.clustered.labels)]
+        x, z, by_cluster, by_group = np.split(design, ends)
         for j, values in enumerate(x):
             yield Column(values, factor, first + j)
         for effect, values in zip(self.effects.tolist(), z, strict=True):
-            yield Column(values, factor, effect=effect)
+            if effect not in self.grouped.effects:
+                yield Column(values, factor, effect=effect)
         yield from self.clustered.columns(by_cluster, first + len(x), factor)
+        first_ratio = first + len(x) + self.clustered.effects.size
+        yield from self.grouped.columns(by_group, first_ratio, factor)
 
     def arrays(self, design: np.ndarray, cohort: Cohort, subject: np.ndarray) -> dict[str, np.ndarray]:
         """For a (node, row, column) design, whose rows are these subjects'."""

@@ -50,3 +50,11 @@ def rough_variation(x: Array, z: Array, subject: Array, y: Array) -> Variation:
             break
     covariance = z_axes @ covariance @ z_axes.T
     return Variation(x_axes @ (least_squares + beta), covariance, np.sqrt(noise), residuals)
+
+
+def about_lines(time: Array, subject: Array, y: Array) -> Variation:
+    """The same, if each subject follows a straight line."""
+    if not len(y):  # an outline has no priors to scale
+        return Variation(np.zeros(2), np.eye(2), 1.0, y)
+    lines = np.vander(time, 2 if np.ptp(time) else 1, increasing=True)
+    return rough_variation(lines, lines, subject, y)

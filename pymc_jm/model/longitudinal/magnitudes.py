@@ -1,0 +1,119 @@
+"""The rough size of a curve's parameters, by dimensional analysis of its expression.
+
+The curve is as large as the measurements, the terms of a sum are as large as each other, and what `exp`
+or any such function takes is about 1. In the logs of the sizes, those are linear equations. Their
+solution changes with the units as the parameters do, and involves no fit.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_jm.formulas.expressions import columns_of, value_of
+from pymc_jm.formulas.grammar import Call, Name, Tree, is_call
+from pymc_jm.formulas.syntax import summands
+
+type Form = np.ndarray | None  # a log size: each parameter's coefficient, then a constant. Or unknown
+
+BASES = {"exp": np.e, "expm1": np.e, "exp2": 2, "exp10": 10}
+ALIKE = "+", "-", "pmax", "pmin", "maximum", "minimum", "clip", "abs", "I"
+COMPARISONS = "<", ">", "<=", ">=", "==", "!=", "between"
+POWERS = {"sqrt": 0.5, "square": 2}
+
+
+class Magnitude(NamedTuple):
+    log_size: float
+    is_known: bool  # or else the equations leave it open
+    per_log: float | None  # if the parameter is itself a log or a logit, its change per unit of that
+
+
+def magnitudes(
+    curve: Tree, parameters: Sequence[str], inputs: Mapping[str, np.ndarray], measured: np.ndarray
+) -> dict[str, Magnitude]:
+    """`inputs` are the values of the curve's other names."""
+    analysis = _Analysis(parameters, inputs)
+    if isinstance(curve, Call) and is_call(curve, "log", "np.log") and len(curve.children) == 1:
+        analysis.equate(analysis.size(curve.arguments[0]), analysis.constant(np.exp(measured.mean())))
+    else:
+        analysis.equate(analysis.size(curve), analysis.constant(np.sqrt((measured**2).mean())))
+    equations = np.array(analysis.equations)
+    inverse = np.linalg.pinv(equations[:, :-1])
+    is_known = np.isclose(np.diagonal(inverse @ equations[:, :-1]), 1)
+    found = zip(parameters, (-inverse @ equations[:, -1]).tolist(), is_known.tolist(), strict=True)
+    return {name: Magnitude(size, known, analysis.per_log.get(name)) for name, size, known in found}
+
+
+class _Analysis:
+    def __init__(self, parameters: Sequence[str], inputs: Mapping[str, np.ndarray]) -> None:
+        self._inputs = inputs
+        *rows, self._one = np.eye(len(parameters) + 1)
+        self._unknowns = dict(zip(parameters, rows, strict=True))
+        self._unit = 0 * self._one
+        self.equations = [self._unit]
+        self.per_log: dict[str, float] = {}
+
+    def constant(self, values: np.ndarray | float) -> Form:
+        """Most values are smaller, so that a curve of this size is tame over most of the data."""
+        sizes = np.abs(values)[(values != 0) & np.isfinite(values)]
+        return np.log(np.quantile(sizes, 0.9)) * self._one if sizes.size else None
+
+    def equate(self, *forms: Form) -> Form:
+        known = [form for form in forms if form is not None]
+        self.equations += [form - known[0] for form in known[1:]]
+        return known[0] if known else None
+
+    def size(self, tree: Tree) -> Form:
+        if not self._unknowns.keys() & set(columns_of(tree)):
+            return self.constant(np.asarray(value_of(tree, self._inputs, {}), float))
+        if not isinstance(tree, Call):
+            return self._unknowns[columns_of(tree)[0]]
+        function, parts = tree.function.removeprefix("np.").lstrip("."), tree.children
+        if function in BASES:
+            return self._exponential(parts[0], np.log(BASES[function]))
+        if function in ("expit", "plogis"):
+            self.equate(self._exponential(parts[0], 1), self._unit)
+            return self._unit
+        if function in ("**", "power"):
+            return self._power(*parts)
+        if function in ("ifelse", "where"):
+            self.size(parts[0])
+            return self.equate(*map(self.size, parts[1:]))
+        return self._combined(function, [self.size(part) for part in parts])
+
+    def _combined(self, function: str, sizes: list[Form]) -> Form:
+        if function in ALIKE:
+            return self.equate(*sizes)
+        if function in COMPARISONS:
+            self.equate(*sizes)
+        elif function in ("*", "/", *POWERS):
+            if sizes[0] is None or sizes[-1] is None:
+                return None
+            if function in POWERS:
+                return POWERS[function] * sizes[0]
+            return sizes[0] + sizes[1] if function == "*" else sizes[0] - sizes[1]
+        elif function in ("log", "log2", "log10"):  # any unit of its argument only shifts it
+            return None
+        else:
+            self.equate(self._unit, *sizes)
+        return self._unit
+
+    def _exponential(self, exponent: Tree, log_base: float) -> Form:
+        """A parameter that is a term of an exponent is the log of a size."""
+        total = self._unit
+        for sign, term in summands(exponent):
+            if isinstance(term, Name) and term.name in self._unknowns:
+                self.per_log[term.name] = 1 / log_base
+                total = total + (1 if sign == "+" else -1) * self._unknowns[term.name]
+            elif self._unknowns.keys() & set(columns_of(term)):
+                self.equate(self.size(term), self._unit)
+        return total
+
+    def _power(self, base: Tree, exponent: Tree) -> Form:
+        if not columns_of(base):
+            return self._exponential(exponent, np.log(value_of(base, {}, {})))
+        size = self.size(base)
+        if columns_of(exponent):
+            self.equate(self.size(exponent), self._unit)
+            return size
+        return None if size is None else value_of(exponent, {}, {}) * size

@@ -1,0 +1,263 @@
+"""A trajectory that is a curve: an expression of time, and of parameters that are linear predictors."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_jm.data.breaks import Breaks, TimeTerms
+from pymc_jm.data.cohort import Cohort, SubjectTimes
+from pymc_jm.data.design import Design
+from pymc_jm.data.tables import Table
+from pymc_jm.errors import FormulaError
+from pymc_jm.formulas.expressions import columns_of, evaluating, value_of
+from pymc_jm.formulas.grammar import Call, Literal, Name, Tree, is_call, unparse
+from pymc_jm.formulas.syntax import CurveTerms, added
+from pymc_jm.ml.integration.quadrature import sobol
+from pymc_jm.model.clusters import Clusters
+from pymc_jm.model.longitudinal.magnitudes import Magnitude, magnitudes
+from pymc_jm.model.longitudinal.predictors import LinearPredictor, Scale, breaks_of
+from pymc_jm.model.longitudinal.variation import Variation
+from pymc_jm.model.priors import Named, Priors
+from pymc_jm.ops.columns import linear_sums, prefixed, stacked
+
+type Array = np.ndarray
+type Arrays = dict[str, Array]
+
+MAX_EXPONENT = 100.0  # exp saturates there, so that products and squares of a curve stay finite
+SPREAD = 0.5  # of a parameter between subjects, as a share of its size
+STARTS = 1, -1, 0.1, -0.1  # shares of its size, for a parameter whose sign is unknown
+ROUGH_DRAWS = 32
+
+
+class CurveParameter(LinearPredictor):
+    """Nothing measures it directly, so its scale comes from the curve's `magnitudes`."""
+
+    magnitude: Magnitude
+
+    @property
+    def prior_unit(self) -> float:
+        return SPREAD * (self.magnitude.per_log or np.exp(self.magnitude.log_size))
+
+    def add_parameters(self, priors: Priors) -> None:
+        if not (self.magnitude.is_known or self.beta.name in priors.given):
+            raise FormulaError(
+                f"The curve does not say how large {self.name!r} is, so that parameter needs a prior, "
+                f"as in `priors={{{self.beta.name!r}: pm.Normal.dist(0, 1)}}`. If it only multiplies or "
+                "shifts another, remove one of them."
+            )
+        super().add_parameters(priors)
+
+    @cached_property
+    def variation(self) -> Variation:
+        if not len(self.z):
+            return super().variation
+        precision = self.z.T @ self.z / len(self.z)
+        return Variation(self.flat, self.spread**2 * np.linalg.inv(precision), np.nan, np.zeros(0))
+
+
+class Curve:
+    """It is called on the `arrays_at` some times, as a `LinearPredictor` is on its `arrays`.
+
+    The parts of the expression that hold no parameter, such as `pmax(t, 0)`, are its inputs. They are
+    data. A scenario's effect accrues as a ratio if the curve `is_relative` or a multiple of an `exp`.
+    """
+
+    is_linear = False
+
+    def __init__(
+        self,
+        rows: Table,
+        cohort: Cohort,
+        clusters: Clusters,
+        stored: Named,
+        name: str,
+        terms: CurveTerms,
+        first_effect: int,
+        scale: Scale,
+        is_relative: bool,
+    ) -> None:
+        self.name, self.terms, self._clusters = name, terms, clusters
+        self.level, self.spread, measured = scale
+        self.span = cohort.last
+        time = rows.frame[cohort.time].to_numpy()
+        self.typical_time = float(np.median(time[time > 0])) if (time > 0).any() else self.span
+        self._accrues_as_ratio = is_relative or _is_multiple_of_exp(terms.expression)
+
+        self._inputs: dict[str, Tree] = {}
+        expression = self._with_inputs(terms.expression)
+        self._expression = _saturating(expression)
+        if not (self._inputs and terms.parameters):
+            raise FormulaError(f"The curve of {name!r} needs parameters, and a column such as the time.")
+        sum_of_inputs = added([("+", Literal(0)), *(("+", x) for x in self._inputs.values())])
+        self._design = Design(sum_of_inputs, rows, {})
+        self._time_terms = TimeTerms([self._design], cohort.time, self.span)
+        sizes = dict.fromkeys(terms.parameters, Magnitude(0.0, True, None))
+        scales = dict.fromkeys(terms.parameters, scale)
+        if not cohort.is_outline:  # which has no rows, and needs no priors
+            inputs = self._input_values(rows.frame)
+            with evaluating(unparse(terms.expression)):
+                sizes = magnitudes(expression, list(terms.parameters), inputs, measured)
+                scales = self._scales(sizes, inputs, measured)
+
+        self.by_name: dict[str, CurveParameter] = {}
+        for own, own_terms in terms.parameters.items():
+            common = rows, cohort, clusters, stored, f"{name}_{own}", own_terms
+            self.by_name[own] = predictor = CurveParameter(*common, first_effect, scales[own])
+            predictor.magnitude = sizes[own]
+            first_effect += len(predictor.effects)
+        self.predictors = list(self.by_name.values())
+        self.effects = np.concatenate([own.effects for own in self.predictors])
+        self.parameters = [parameter for own in self.predictors for parameter in own.parameters]
+        read = {column for side in terms.sides for column in side.columns}
+        self._is_steady = cohort.time not in read and read <= set(cohort.subjects.frame)
+
+    def _with_inputs(self, tree: Tree) -> Tree:
+        names = set(columns_of(tree))
+        if names & self.terms.parameters.keys():
+            return tree.mapped(self._with_inputs) if isinstance(tree, Call) else tree
+        if not names:
+            return tree
+        term = Call("as.numeric", (tree,))
+        known = {own: name for name, own in self._inputs.items()}
+        self._inputs[name := known.get(term, f"input {len(known)}")] = term
+        return Name(name, is_quoted=True)
+
+    def _input_values(self, frame: pd.DataFrame) -> Arrays:
+        if not len(frame):
+            return dict.fromkeys(self._inputs, np.zeros(0))
+        return {name: self._design.part(term, frame)[:, 0] for name, term in self._inputs.items()}
+
+    def _scales(self, sizes: Mapping[str, Magnitude], inputs: Arrays, y: Array) -> dict[str, Scale]:
+        """A log stands at its size. Any other parameter takes the best of `STARTS`."""
+        units = {name: own.per_log or np.exp(own.log_size) for name, own in sizes.items()}
+        levels = {
+            name: units[name] * (own.log_size if own.per_log else 1) for name, own in sizes.items()
+        }
+        signed = [name for name, own in sizes.items() if not own.per_log]
+
+        def curve(**changes: float) -> Array:
+            return value_of(self._expression, inputs | levels | changes, {}) + 0 * y
+
+        def misfit(name: str, level: float) -> float:
+            return np.nan_to_num(np.abs(curve(**{name: level}) - y).mean(), nan=np.inf)
+
+        for name in signed * 2:
+            candidates = units[name] * np.array(STARTS)
+            levels[name] = candidates[np.argmin([misfit(name, level) for level in candidates])]
+        if not np.isfinite(curve()).all():
+            values = ", ".join(f"{name} = {level:.3g}" for name, level in levels.items())
+            raise ValueError(
+                f"it is undefined at some visits when {values}. Write a parameter that must be positive "
+                "as `exp(name)`, and one between 0 and 1 as `expit(name)`."
+            )
+        spreads = {name: SPREAD * unit for name, unit in units.items()}
+        for name in signed:  # subjects differ by no more than the measurements do
+            step = 1e-4 * units[name]
+            slope = (curve(**{name: levels[name] + step}) - curve()) / step
+            spreads[name] = np.fmin(spreads[name], self.spread / np.sqrt((slope**2).mean()))
+        return {name: Scale(float(levels[name]), float(spreads[name]), y) for name in sizes}
+
+    def describe(self) -> dict[str, Any]:
+        parameters = {name: own.describe() for name, own in self.by_name.items()}
+        return {"inputs": self._design.describe(), "parameters": parameters}
+
+    def __call__(self, values: Named, b: Any, data: Named, prefix: str = "") -> Any:
+        """The trajectory as (node, row): a graph for graphs, and an array for arrays."""
+        curve = self._evaluate(values, b, data, prefix)
+        if prefix + "has_started" not in data:
+            return curve
+        new, old = (self._evaluate(values, b, data, prefix + which) for which in ("new_", "old_"))
+        with np.errstate(all="ignore"):
+            changed = new * (curve / old) if self._accrues_as_ratio else new + (curve - old)
+        return np.where(data[prefix + "has_started"], changed, curve)
+
+    def _evaluate(self, values: Named, b: Any, data: Named, prefix: str) -> Any:
+        sums = linear_sums([values[parameter.name] for parameter in self.parameters], b, data, prefix)
+        count = len(self.by_name)
+        # Parameters that do not change with time have one row, which serves every node.
+        names = {n: sums[k] if self._is_steady else sums[k::count] for k, n in enumerate(self.by_name)}
+        return value_of(self._expression, names | {n: data[prefix + n] for n in self._inputs}, {})
+
+    def arrays_at(self, at: SubjectTimes, nodes: int) -> Arrays:
+        """`at` holds the same subjects once for each node."""
+        frame = at.cohort.covariates(self.terms.columns, at.subject, at.time, at.held_at)
+        return self._accrued(frame, at, nodes)
+
+    def row_arrays(self, cohort: Cohort, rows: Table) -> Arrays:
+        """For rows that hold their time and covariates, as one node."""
+        time = rows.frame[cohort.time].to_numpy()
+        return self._accrued(rows.frame, SubjectTimes(cohort, rows.subject, time, time), 1)
+
+    def _accrued(self, frame: pd.DataFrame, at: SubjectTimes, nodes: int) -> Arrays:
+        """Under a scenario, also the curves with and without it, over the time since it started."""
+        cohort, subject, scenario = at.cohort, at.subject, at.cohort.scenario
+        if scenario is None:
+            return self._arrays(frame, at, nodes)
+        start = scenario.start[subject]
+        has_started = at.held_at >= start
+        if has_started.all() and (start == scenario.since).all():
+            return self._arrays(scenario.changed(frame, subject), at, nodes)
+        early = frame.assign(**{cohort.time: scenario.since + np.maximum(at.time - start, 0)})
+        arrays = self._arrays(frame, at, nodes) | {"has_started": has_started.reshape(nodes, -1)}
+        arrays |= prefixed("new_", self._arrays(scenario.changed(early, subject), at, nodes))
+        return arrays | prefixed("old_", self._arrays(early, at, nodes))
+
+    def _arrays(self, frame: pd.DataFrame, at: SubjectTimes, nodes: int) -> Arrays:
+        count = len(frame) // nodes
+        distinct = 1 if self._is_steady else nodes
+        designs = [own.rows_design(frame.iloc[: distinct * count]) for own in self.predictors]
+        sizes = [sum(parameter.size for parameter in own.parameters) for own in self.predictors]
+        firsts = np.cumsum([1, *sizes]).tolist()
+        places = [
+            own.columns(design[node * count : (node + 1) * count].T, first)
+            for node in range(distinct)
+            for own, design, first in zip(self.predictors, designs, firsts, strict=False)
+        ]
+        arrays = stacked(places, self._clusters.membership(at.cohort, at.subject[:count]))
+        return arrays | {name: x.reshape(nodes, count) for name, x in self._input_values(frame).items()}
+
+    def breaks(self, cohort: Cohort, last: float) -> Breaks:
+        """Where its inputs or parameters jump or bend, up to `last` at least."""
+        own = breaks_of(self._time_terms, self.terms.columns, cohort, last)
+        return reduce(or_, (predictor.breaks(cohort, last) for predictor in self.predictors), own)
+
+    def _rough(self, scores: Array) -> tuple[Arrays, Array]:
+        """Rough values of the population's parameters, and b from its (subject, effect) scores."""
+        values: Arrays = {}
+        b = np.zeros((len(scores), self.effects[-1] + 1))
+        for own in self.predictors:
+            values |= {p.name: np.full(p.shape, float(p.positive)) for p in own.parameters}
+            values[own.beta.name] = own.variation.beta
+            root = np.linalg.cholesky(own.variation.covariance)
+            b[:, own.effects] = scores[:, own.effects - self.effects[0]] @ root.T
+        return values, b
+
+    def rough_draws(self, cohort: Cohort) -> Iterator[tuple[Arrays, Array]]:
+        """Each has the same effects for all subjects, so that their order cannot matter."""
+        for scores in sobol(len(self.effects), ROUGH_DRAWS).nodes[..., 0]:
+            yield self._rough(np.tile(scores, (len(cohort.end), 1)))
+
+    def arbitrary_draw(self, cohort: Cohort) -> tuple[Arrays, Array]:
+        rng = np.random.default_rng(self.effects[0])
+        return self._rough(rng.normal(size=(len(cohort.end), len(self.effects))))
+
+
+def _is_multiple_of_exp(tree: Tree) -> bool:
+    if isinstance(tree, Call) and tree.function in ("*", "/"):
+        return _is_multiple_of_exp(tree.arguments[0])
+    return is_call(tree, "exp", "np.exp")
+
+
+def _saturating(tree: Tree) -> Tree:
+    """With a limit on each exponent that can grow with the data, as `exp(grow) * t` can."""
+    if not isinstance(tree, Call):
+        return tree
+    tree = tree.mapped(_saturating)
+    has_input = any(name.startswith("input ") for name in columns_of(tree))
+    if has_input and is_call(tree, "exp", "expm1", "np.exp", "np.expm1", "sinh", "cosh"):
+        return tree.mapped(lambda exponent: Call("pmin", (exponent, Literal(MAX_EXPONENT))))
+    return tree

@@ -18,7 +18,6 @@ from pymc_jm.formulas.families import families, stable_mean
 from pymc_jm.formulas.grammar import label, parse
 from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.longitudinal.markers import MarkerModel
-from pymc_jm.model.longitudinal.predictors import LinearPredictor
 from pymc_jm.model.priors import Priors
 from pymc_jm.model.specification import Specification
 from pymc_jm.model.stored import fingerprints
@@ -37,19 +36,13 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def _describe_predictor(predictor: LinearPredictor) -> dict[str, Any]:
-    by_cluster = [design.describe() for design in predictor.clustered.designs]
-    random = [design.describe() for design in predictor.random]
-    return {"fixed": predictor.fixed.describe(), "random": random, **_given(clustered=by_cluster)}
-
-
 def _describe_marker(marker: MarkerModel) -> dict[str, Any]:
     return {
         "formula": _tight(marker.formula.text),
         "family": marker.family.name,
         "response": {"levels": marker.response_levels, "transforms": marker.response_state},
-        **_describe_predictor(marker.mean),
-        **_given(sigma=marker.log_sigma and _describe_predictor(marker.log_sigma)),
+        **marker.mean.describe(),
+        **_given(sigma=marker.log_sigma and marker.log_sigma.describe()),
         **{option: _tight(label(parse(text))) for option, text in marker.formula.by_row.items()},
         "data": {"rows": len(marker.y), "mean": stable_mean(marker.y), "sd": marker.y.std()},
     }

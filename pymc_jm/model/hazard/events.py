@@ -128,10 +128,10 @@ class EventModel:
         return SubjectTimes(cohort, spells.subject[source], stop, held_at=(start + stop) / 2), source
 
     def _frame(self, at: SubjectTimes, spells: Spells, source: np.ndarray) -> pd.DataFrame:
-        """The formula's columns at times that lie in the spells `source`."""
+        """The formula's columns at times that lie in the spells `source`, whose own values win."""
         frame = at.cohort.covariates(self.cohort_columns, at.subject, at.time, at.held_at)
         for column in self.formula.predictors:
-            if column not in frame:
+            if column in spells.rows.frame and column != at.cohort.time:
                 frame[column] = spells.rows.frame[column].array.take(source)
         return frame.assign(**dict.fromkeys(self.formula.placeholders, 1.0))
 

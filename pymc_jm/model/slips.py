@@ -46,6 +46,8 @@ def _rise_together(left: Array, right: Array) -> bool:
 
 def _two_clocks(spec: Specification) -> Iterator[str]:
     """Visits that stop far from the end of follow-up, and yet go on longer when it is later."""
+    if not spec.events:
+        return
     cohort = spec.cohort
     tables = [cohort.visits, spec.late_visits]
     times = pd.concat([pd.Series(t.frame[cohort.time].to_numpy(), t.subject) for t in tables])

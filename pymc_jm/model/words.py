@@ -17,22 +17,26 @@ MAX_STATUSES = 12
 
 def in_words(spec: Specification, priors: Priors) -> str:
     cohort, entry = spec.cohort, spec.entry
-    lines = [f"Joint model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}"]
+    kind = "Joint" if spec.markers and spec.events else "Mixed" if spec.markers else "Survival"
+    lines = [f"{kind} model of {len(spec.ids)} subjects ({spec.subject}), in time {cohort.time}"]
     lines += [f"  visits {_range(cohort.visit_times)}; entry {_range(entry)}; exit {_range(cohort.end)}"]
-    lines += ["", "Markers"]
+    lines += ["", "Markers"] if spec.markers else []
     for marker in spec.markers.values():
         lines += _marker_lines(marker, spec)
-    lines += ["", spec.process.heading]
+    lines += ["", spec.process.heading] if spec.events else []
     for event in spec.events.values():
         lines += _event_lines(event, spec)
     lines += _covariate_lines(spec)
     lines += [f"\n{len(spec.clusters.labels)} clusters, by {column}" for column in spec.clusters.columns]
-    lines += ["", *_effect_lines(spec), "", "Priors"]
+    lines += ["", *_effect_lines(spec)] if spec.effect_labels else []
+    lines += ["", "Priors"]
     lines += [f"  {name} ~ {text}{priors.details.get(name, '')}" for name, text in priors.text.items()]
     return "\n".join(lines)
 
 
 def _range(times: np.ndarray) -> str:
+    if not len(times):
+        return "none"
     return f"from {times.min():.4g} to {times.max():.4g}" if np.ptp(times) else f"at {times[0]:.4g}"
 
 

@@ -57,9 +57,9 @@ def fitted_curves(predictor: Predictor, ids: Any, times: np.ndarray) -> xr.Datas
         ]
         return lambda values, b: {
             "value": value(values, b),
-            "hazard": np.stack(
-                [part(values, b).reshape(stops.shape) / instant for part in parts], axis=1
-            ),
+            "hazard": np.reshape(
+                [part(values, b) / instant for part in parts], (-1, *stops.shape)
+            ).swapaxes(0, 1),
         }
 
     dims = {"value": ("subject", "marker", "time"), "hazard": ("subject", "event", "time")}
@@ -74,6 +74,7 @@ def _at_visits(marker: MarkerModel, batch: Histories) -> Observations:
 
 def marker_residuals(predictor: Predictor) -> pd.DataFrame:
     spec = predictor.spec
+    spec.require("markers", "A marker's residual")
 
     def prepare(batch: Histories, chosen: np.ndarray) -> Quantities:
         parts = {name: _at_visits(marker, batch) for name, marker in spec.markers.items()}

@@ -19,6 +19,7 @@ type Array = np.ndarray
 def event_residuals(predictor: Predictor) -> pd.DataFrame:
     """A row for each gap: a subject's time at risk until the event, or since the last if it repeats."""
     spec = predictor.spec
+    spec.require("events", "An event's residual")
 
     def prepare(batch: Histories, chosen: Array) -> Quantities:
         parts = [_gap_exposures(spec, batch, rivals) for rivals in spec.process.rivals]

@@ -16,16 +16,10 @@ from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches, posi
 
 
 def baseline_hazard(spec: Specification, posterior: xr.Dataset, times: np.ndarray) -> xr.Dataset:
-    hazards = {}
-    for name, event in spec.events.items():
-        baseline = event.baseline
-        basis = xr.DataArray(baseline.matrix(times), dims=("time", baseline.basis_dim))
-        log_hazard = (posterior[baseline.log_baseline.name] * basis).sum(baseline.basis_dim)
-        with np.errstate(divide="ignore"):
-            terms = baseline.time_terms(times, True)
-        for coefficient, term in zip(baseline.time_coefficients(posterior), terms, strict=True):
-            log_hazard = log_hazard + coefficient * xr.DataArray(term, dims="time")
-        hazards[name] = xr.ufuncs.exp(log_hazard).assign_attrs(centre=str(event.centre))
+    hazards = {
+        name: event.baseline.hazard(posterior, times).assign_attrs(centre=str(event.centre))
+        for name, event in spec.events.items()
+    }
     return xr.Dataset(hazards, {"time": times})
 
 

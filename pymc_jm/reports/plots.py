@@ -36,6 +36,10 @@ def _panels(
 def _band(axes: Any, draws: xr.DataArray, ci_prob: float, color: str, label: str) -> Any:
     lower, upper = draws.quantile([0.5 - ci_prob / 2, 0.5 + ci_prob / 2], SAMPLE)
     axes.fill_between(draws["time"], lower, upper, color=color, alpha=0.2, linewidth=0)
+    if "extrapolated" in draws.coords and (later := draws["time"][draws["extrapolated"]]).size:
+        axes.axvspan(later.min(), later.max(), color="grey", alpha=0.08, linewidth=0)
+        place = {"xycoords": axes.get_xaxis_transform(), "ha": "right", "va": "bottom"}
+        axes.annotate("Extrapolated ", (float(later.max()), 0.01), color="grey", **place)
     return axes.plot(draws["time"], draws.mean(SAMPLE), color=color, label=as_text(label))[0]
 
 

@@ -40,7 +40,7 @@ class Fitter:
     def __init__(self, model: pm.Model, compiled: Compiled) -> None:
         refuse_single_precision()
         self.model, self._cached = model, compiled
-        self._subjects, self._effects = (len(model.coords[dim]) for dim in ("subject", "effect"))
+        self._subjects, self._effects = (len(model.coords.get(d, ())) for d in ("subject", "effect"))
         self.was_interrupted = False
 
     def _default_steps(self, options: FitOptions, searches: bool) -> Sequence[BlockedStep]:

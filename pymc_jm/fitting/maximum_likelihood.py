@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pymc as pm
+
 from pymc_jm.errors import ModelError
 from pymc_jm.ml.likelihood import MarginalLikelihood
 from pymc_jm.ml.result import MLFit
 from pymc_jm.model.built import BuiltModel
-from pymc_jm.model.extension import subject_variables
+from pymc_jm.model.extension import copy_additions, subject_variables
 from pymc_jm.model.graph import likelihood_of
+from pymc_jm.model.priors import PART
 from pymc_jm.prediction.predictor import refine_at
 from pymc_jm.simulation.parameter_values import checked_values
 
@@ -20,11 +23,20 @@ def integrated(
     """`likelihood` and `priors` classify the potentials that the user added."""
 
     def build() -> MarginalLikelihood:
-        own = likelihood_of(built.spec, built.pymc)
+        model = built.pymc if subject_variables(built.pymc) else _with_idle_effect(built.pymc)
+        own = likelihood_of(built.spec, model)
         own["likelihood"] += likelihood
-        return MarginalLikelihood(subject_variables(built.pymc), priors=priors, model=built.pymc, **own)
+        return MarginalLikelihood(subject_variables(model), priors=priors, model=model, **own)
 
     return built.compiled(("likelihood", tuple(likelihood), tuple(priors)), build)
+
+
+def _with_idle_effect(model: pm.Model) -> pm.Model:
+    """A model of events alone, with an effect that nothing reads and that integrates to 1."""
+    with pm.Model(coords={"subject": model.coords["subject"]}, model=None) as twin:
+        copy_additions(model, model.named_vars, twin)
+        pm.Normal("b", dims="subject")
+    return twin
 
 
 def refuse_clusters(built: BuiltModel) -> None:
@@ -44,4 +56,5 @@ def maximise(
     while refine_at(built, [checked_values(built.spec, built.pymc, fit.values | fit.derived)]):
         fit = fit_from(start=fit.values)
     is_internal = fit.estimates.index.str.startswith(("random_partial[", "anchored_sd["))
+    is_internal |= fit.estimates.index.str.match(rf"[^\[]+{PART}(\d+$|others\[)")
     return replace(fit, estimates=fit.estimates[~is_internal])

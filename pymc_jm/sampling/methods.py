@@ -286,6 +286,13 @@ def steps(
     taken = effects + free_variables(model, exclude)
     population = [rv for rv in model.free_RVs if rv.dtype.startswith("float") and rv not in taken]
     options: dict[str, Any] = {"model": model, "compile_kwargs": compile_kwargs}
+    if not effects:
+        proposal = Hamiltonian(target_accept)
+        return [
+            AssociationMetropolis(
+                population, proposal=proposal, scale="unconstrained", sweeps=sweeps, **options
+            )
+        ]
     if not population:
         return [RandomEffectsMetropolis(effects, sweeps=sweeps or 1, **options)]
     options |= {"sweeps": sweeps, "target_accept": target_accept}

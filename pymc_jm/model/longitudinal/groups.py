@@ -10,7 +10,7 @@ from scipy.linalg import block_diag, helmert
 from pymc_jm.data.design import Design
 from pymc_jm.data.tables import Table
 from pymc_jm.formulas.syntax import RandomTerm
-from pymc_jm.model.priors import Parameter, Priors, hyperparameter
+from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
 from pymc_jm.ops.columns import Column
 
 
@@ -34,9 +34,10 @@ class GroupSDs:
         random: Sequence[Design],
         effects: np.ndarray,
         rows: Table,
+        splines: Named,
     ) -> None:
         self._terms = [k for k, term in enumerate(terms) if term.by]
-        self.designs = [Design(f"0 + factor(`{terms[k].by}`)", rows, {}) for k in self._terms]
+        self.designs = [Design(f"0 + factor(`{terms[k].by}`)", rows, splines) for k in self._terms]
         by_term = np.split(effects, np.cumsum([len(design.labels) for design in random]))
         self.effects: list[int] = []
         labels, contrasts, blocks = [], [], []

@@ -93,8 +93,9 @@ class Curve:
         if not (self._inputs and terms.parameters):
             raise FormulaError(f"The curve of {name!r} needs parameters, and a column such as the time.")
         sum_of_inputs = added([("+", Literal(0)), *(("+", x) for x in self._inputs.values())])
-        self._design = Design(sum_of_inputs, rows, {})
-        self._time_terms = TimeTerms([self._design], cohort.time, self.span)
+        self._design = Design(sum_of_inputs, rows, stored.get(name, {}).get("splines", {}))
+        self.designs = [self._design]
+        self._time_terms = TimeTerms(self.designs, cohort.time, self.span)
         sizes = dict.fromkeys(terms.parameters, Magnitude(0.0, True, None))
         scales = dict.fromkeys(terms.parameters, scale)
         if not cohort.is_outline:  # which has no rows, and needs no priors

@@ -74,11 +74,11 @@ class LinearPredictor:
         self.clustered = ClusterEffects(name, terms.clustered, rows, clusters, splines)
         self.random_labels = [label for design in self.random for label in design.labels]
         self.effects = first_effect + np.arange(len(self.random_labels))  # its columns of b
-        self.grouped = GroupSDs(name, terms.random, self.random, self.effects, rows)
-        self._designs = [self.fixed, *self.random, *self.clustered.designs, *self.grouped.designs]
-        self._time_terms = TimeTerms(self._designs, cohort.time, self.span)
+        self.grouped = GroupSDs(name, terms.random, self.random, self.effects, rows, splines)
+        self.designs = [self.fixed, *self.random, *self.clustered.designs, *self.grouped.designs]
+        self._time_terms = TimeTerms(self.designs, cohort.time, self.span)
         self.ends = np.cumsum([len(self.fixed.labels), len(self.random_labels)])
-        self.matrix = self._joined([design.matrix for design in self._designs])
+        self.matrix = self._joined([design.matrix for design in self.designs])
         self.x, self.z, _ = np.split(self.matrix, self.ends, axis=1)
         refuse_collinear(self.x, self.fixed.labels, f"the fixed effects of {name!r}")
         refuse_collinear(self.z, self.random_labels, f"the random effects of {name!r}")
@@ -129,7 +129,7 @@ class LinearPredictor:
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {"splines": splines_of(self._designs)}
+        return {"splines": splines_of(self.designs)}
 
     def describe(self) -> dict[str, Any]:
         found = {"fixed": self.fixed.describe(), "random": [design.describe() for design in self.random]}
@@ -173,7 +173,7 @@ class LinearPredictor:
         return at.cohort.accrued(self.rows_design, frame, at.subject, at.held_at)
 
     def rows_design(self, frame: pd.DataFrame) -> np.ndarray:
-        return self._joined([design(frame) for design in self._designs])
+        return self._joined([design(frame) for design in self.designs])
 
     def _joined(self, matrices: list[np.ndarray]) -> np.ndarray:
         """The designs' columns. Last come those of the effects whose SDs differ, once for each group."""

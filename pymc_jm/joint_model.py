@@ -55,17 +55,19 @@ class JointModel:
         By name, each a formula such as "log(bili) ~ year + (year | id)", or a `Marker`.
     events
         By name, each a formula such as "Surv(years, status == 'dead') ~ sex + value(bili)", or an
-        `Event`. Several are competing risks, unless they are recurrent or transitions.
+        `Event`. Several are competing risks, unless they are recurrent or transitions. Leave out
+        `events` for a mixed model of the markers alone, or `markers` for a survival model alone.
     visits, subjects
         pandas or Polars frames, with a row per visit and a row per subject. Leave `subjects` out if
         `visits` is one long table in which the subjects' columns repeat. `visits` may also be a dict
         with a table for each marker.
     time
-        The column of visit times.
+        The column of visit times. A model without markers needs it only if it is given `visits`.
     subject
-        The column of ids. It is needed only if the formulas also group subjects, as by centre.
+        The column of ids. It is needed unless the formulas group by that column and no other.
     priors
-        Distributions such as `pm.Normal.dist(0, 1)`, by the names that `print(model)` lists.
+        Distributions such as `pm.Normal.dist(0, 1)`, by the names that `print(model)` lists. For
+        single coefficients, give a dict by label: `{"death_gamma": {"age": pm.Normal.dist(0, 1)}}`.
     correlate_markers
         Whether different markers' random effects are correlated.
     after_follow_up
@@ -104,12 +106,12 @@ class JointModel:
 
     def __init__(
         self,
-        markers: Mapping[str, str | Marker],
-        events: Mapping[str, str | Event],
+        markers: Mapping[str, str | Marker] | None = None,
+        events: Mapping[str, str | Event] | None = None,
         *,
-        visits: Any,
+        visits: Any = None,
         subjects: Any = None,
-        time: str,
+        time: str | None = None,
         subject: str | None = None,
         priors: Mapping[str, Any] | None = None,
         correlate_markers: bool = True,

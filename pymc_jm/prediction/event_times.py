@@ -21,6 +21,8 @@ MAX_REDRAWS = 10_000
 
 
 def draw_prior_effects(values: Values, count: int, rng: np.random.Generator) -> np.ndarray:
+    if "random_sd" not in values:  # a model of events alone
+        return np.zeros((count, 0))
     sd = values["random_sd"]
     return sd * rng.multivariate_normal(np.zeros(len(sd)), values["random_corr"], count)
 

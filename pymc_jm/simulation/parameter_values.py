@@ -46,8 +46,9 @@ def checked_values(spec: Specification, model: pm.Model, given: Mapping[str, Any
     corr = spec.random_corr
     baselines = {e.baseline.log_baseline.name: e for e in spec.events.values()}
     values = {p.name: read(p) for p in spec.parameters if p.name not in (corr.name, *baselines)}
-    values[corr.name] = read(corr) if len(spec.correlated_pairs[0]) else np.eye(len(spec.blocks))
-    _check_correlations(values[corr.name], spec.blocks)
+    if spec.effect_labels:
+        values[corr.name] = read(corr) if len(spec.correlated_pairs[0]) else np.eye(len(spec.blocks))
+        _check_correlations(values[corr.name], spec.blocks)
     for name, event in baselines.items():
         values[name] = event.baseline.read(given, read, event.centring(values))
     return values

@@ -19,7 +19,7 @@ def _reported(spec: Specification) -> Iterator[tuple[str, list[Parameter], bool]
     """Submodels' parameters, and whether they are log hazard ratios."""
     for name, marker in spec.markers.items():
         for predictor in marker.predictors:
-            yield predictor.name, [predictor.beta, predictor.clustered.sd], False
+            yield predictor.name, predictor.reported, False
         yield name, list(marker.family_parameters.values()), False
     for name, event in spec.events.items():
         yield name, event.coefficients, True

@@ -430,5 +430,5 @@ class LogNormal(LogLocationScale):
         return log_kernel - np.log(2 * np.pi) / 2 + cumulative, cumulative
 
 
-_BY_CLASS_NAME = Spline, Piecewise, Weibull, Exponential, Gompertz
+_BY_CLASS_NAME = Spline, Piecewise, Weibull, Exponential, Gompertz, LogLogistic, LogNormal
 BASELINES: dict[str, Any] = {kind.__name__.lower(): kind for kind in _BY_CLASS_NAME}

@@ -29,8 +29,10 @@ from pymc_jm.prediction.predictor import Predictor, refine_at, refine_for
 from pymc_jm.prediction.standardised import standardised_curves
 from pymc_jm.reports import plots
 from pymc_jm.reports.summary import summarise
+from pymc_jm.simulation.forecasts import Forecast
 from pymc_jm.simulation.new_tables import Simulation, simulate
 from pymc_jm.simulation.parameter_values import checked_values, posterior_draw
+from pymc_jm.simulation.trial_plan import TrialPlan
 from pymc_jm.validation.assessment import Assessment
 from pymc_jm.validation.cross_validation import cross_validate
 from pymc_jm.validation.residuals import event_residuals
@@ -81,27 +83,30 @@ class JointModel:
     pymc
         An ordinary `pm.Model`, which you can extend or sample yourself.
 
-    Notes
-    -----
-    The methods that predict, score and check share these arguments.
+    Raises
+    ------
+    FormulaError
+        If a formula, option or prior is wrong.
+    DataError
+        If a table cannot be used. The message names the column, some subjects and a remedy.
 
-    idata
-        A result of this model, from `fit` or from `pm.sample` on `pymc`.
-    visits, subjects, intervals
-        Tables like the fitted ones; outcome columns are needed only for scoring. `intervals` is
-        for events fitted with `data=`: one table, or a dict by event. With no table at all, the
-        fitted subjects are used.
-    landmark
-        A time, or a Series or dict of times by subject id. Only rows up to it are read, and
-        subjects are taken to be event-free at it.
-    times, horizon
-        Counted from the time origin, not from the landmark, up to the last follow-up time.
-    scenario
-        Covariate values from the landmark on, by column: one value, or one per id. Otherwise
-        covariates keep their landmark values. Effects over time accrue from the landmark.
-    draws
-        How many posterior draws to use in all, or None for every one. Each gets one draw of every
-        subject's random effects, so those need not be stored.
+    Warns
+    -----
+    DataWarning
+        If a table holds something that is possible, but most likely a slip.
+
+    Examples
+    --------
+    >>> import pymc_jm as jm
+    >>> visits, subjects = jm.datasets.pbc()
+    >>> death = jm.Event("Surv(years, status == 'dead') ~ drug + value(bili)", baseline="weibull")
+    >>> model = jm.JointModel(
+    ...     {"bili": "log(bili) ~ year + (year | id)"},
+    ...     {"death": death},
+    ...     visits=visits,
+    ...     subjects=subjects,
+    ...     time="year",
+    ... )
     """
 
     def __init__(
@@ -155,8 +160,7 @@ class JointModel:
     ) -> xr.DataTree:
         """Sample the posterior: four chains by default, on the available cores.
 
-        Warns with `ConvergenceWarning` if the chains cannot be trusted. An interrupt keeps the
-        draws so far.
+        An interrupt keeps the draws so far.
 
         Parameters
         ----------
@@ -170,16 +174,37 @@ class JointModel:
         resume
             An earlier result. Its chains go on after a short discarded re-tune, and the result
             holds the old draws and the new.
-        checkpoint
+        checkpoint, checkpoint_seconds
             A folder, to which each chain adds its new draws every `checkpoint_seconds`. The same
             call later goes on from there, until each chain has `draws`.
-        sample_kwargs
+        compute_convergence_checks
+            Whether to check the chains.
+        **sample_kwargs
             Other arguments of `pm.sample`, such as `var_names`, `step` or `nuts_sampler`.
 
         Returns
         -------
         xarray.DataTree
-            As from `pm.sample`, with a description of the model.
+            As from `pm.sample`, with a description of the model. The posterior's variables are over
+            chain, draw and their terms, and the random effects `b` over subject and effect too.
+
+        Raises
+        ------
+        ModelError
+            If the model cannot be sampled, or the run would not fit in memory.
+        ResultError
+            If `resume` or `checkpoint` comes from another model.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If the chains cannot be trusted.
+        InterruptWarning
+            If an interrupt ended the run early.
+
+        Examples
+        --------
+        >>> idata = model.fit(random_seed=1)
         """
         run = {"chains": chains, "cores": cores, "tune": tune} | sample_kwargs
         options = FitOptions.of(random_seed, target_accept=target_accept, sweeps=sweeps, **run)
@@ -192,11 +217,20 @@ class JointModel:
     ) -> MarginalLikelihood:
         """The likelihood with the random effects integrated out, which also has EM's two steps.
 
-        `likelihood` and `priors` name any potentials that you have added to `pymc`.
+        Parameters
+        ----------
+        likelihood, priors
+            The names of any potentials that you have added to `pymc`, by which of the two they are.
 
         Returns
         -------
         MarginalLikelihood
+            Of `pymc`, as a function of the population parameters.
+
+        Raises
+        ------
+        ModelError
+            If subjects share a centre's effects, or an added potential is not classified.
         """
         maximum_likelihood.refuse_clusters(self._built)
         return maximum_likelihood.integrated(self._built, likelihood, priors)
@@ -214,14 +248,41 @@ class JointModel:
         max_iterations: int = MAX_ITERATIONS,
         random_seed: Seed = None,
     ) -> MLFit:
-        """Maximum likelihood, with the arguments of `marginal_likelihood` and of its `fit`.
+        """Maximum likelihood, with the random effects integrated out.
 
         A spline baseline keeps its penalty, and counts as its effective degrees of freedom. Its
         `<event>_smoothing` is estimated, unless it is in `fixed`.
 
+        Parameters
+        ----------
+        method
+            "direct" or "em".
+        likelihood, priors
+            The names of any potentials that you have added to `pymc`, by which of the two they are.
+        start, fixed
+            Values by parameter name, to start from or to hold.
+        quadrature
+            The rule for the integrals over the random effects; by default it is chosen and checked.
+        accelerate
+            Whether EM extrapolates its steps.
+        max_iterations
+            The most that the search may take.
+        random_seed
+            For any Monte Carlo integrals.
+
         Returns
         -------
         MLFit
+            The estimates, their standard errors and the log-likelihood.
+
+        Raises
+        ------
+        ModelError
+            If subjects share a centre's effects, or an added potential is not classified.
+
+        Examples
+        --------
+        >>> table = model.fit_ml().estimates
         """
         fit_from = partial(
             self.marginal_likelihood(likelihood=likelihood, priors=priors).fit,
@@ -246,13 +307,38 @@ class JointModel:
     ) -> xr.DataTree:
         """Set the result's `log_likelihood` group to each subject's, for `az.loo` and `az.compare`.
 
-        The random effects are integrated out. `part` is "joint", or "event" for the event times
-        given the markers, which is what differs between association structures.
+        The random effects are integrated out.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        part
+            "joint", or "event" for the event times given the markers, which is what differs between
+            association structures.
+        likelihood, priors
+            The names of any potentials that you have added to `pymc`, by which of the two they are.
+        quadrature
+            The rule for the integrals over the random effects; by default it is chosen and checked.
+        progressbar
+            Whether to show progress.
 
         Returns
         -------
         xarray.DataTree
-            `idata` itself.
+            `idata` itself. The new group's variable is over chain, draw and subject.
+
+        Raises
+        ------
+        ModelError
+            If an added potential is not classified.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> import arviz as az
+        >>> loo = az.loo(model.compute_log_likelihood(idata))
         """
         check_choice("part", part, ["joint", "event"])
         built = self._built.for_result(idata)
@@ -265,10 +351,26 @@ class JointModel:
     def summary(self, idata: xr.DataTree, ci_prob: float = 0.95) -> pd.DataFrame:
         """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        ci_prob
+            The probability of each interval.
+
         Returns
         -------
         pandas.DataFrame
             Indexed by submodel and term.
+
+        Raises
+        ------
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> table = model.summary(idata)
         """
         return summarise(self._built.for_result(idata).spec, idata["posterior"].to_dataset(), ci_prob)
 
@@ -296,10 +398,26 @@ class JointModel:
             Times since entry; by default subjects' own visits, continued at the median interval.
         follow_up
             Censor this long after entry; by default censoring follows the data's.
+        random_seed
+            Makes the result repeatable.
 
         Returns
         -------
         Simulation
+            It unpacks as `visits, subjects`.
+
+        Raises
+        ------
+        FormulaError
+            If a parameter is missing or impossible, or an option is wrong.
+        ModelError
+            If an addition to `pymc` involves the random effects.
+        ResultError
+            If a result comes from another model.
+
+        Examples
+        --------
+        >>> new_visits, new_subjects = model.simulate(idata, n_subjects=500, follow_up=10)
         """
         built, rng = self._built, np.random.default_rng(random_seed)
         built.refuse_added_effects("Simulation")
@@ -314,6 +432,95 @@ class JointModel:
             built.spec, values, rng, n_subjects=n_subjects, visit_times=visit_times, follow_up=follow_up
         )
 
+    def forecast(
+        self,
+        idata: xr.DataTree,
+        until: float,
+        *,
+        enrolled: Any = None,
+        ongoing: Any = None,
+        recruits: Any = None,
+        dropout: float = 0.0,
+        follow_up: float | None = None,
+        visit_times: Sequence[float] | None = None,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> Forecast:
+        """Continue the trial: each subject still at risk from their own history, and any recruits.
+
+        Each posterior draw gives one future. Dates are numbers in the model's unit of time. To follow
+        anyone past the last fitted follow-up time, the baselines must be parametric.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        until
+            The last date to forecast.
+        enrolled
+            Each subject's date of entry: a column of `subjects` or an expression of its columns, or a
+            Series or dict by id. By default, dates are the model's own times.
+        ongoing
+            Who is still in follow-up, given in the same ways, as in "status == 'alive'". The others
+            stay censored. By default, all go on whose follow-up no event has ended.
+        recruits
+            The entry dates of subjects yet to come. Or a table of them, with the dates in the column
+            that `enrolled` names (or else "enrolled") and any covariates and ids. Other covariates
+            are resampled from the fitted subjects.
+        dropout
+            The rate at which subjects leave from now on, per unit of time, whatever their markers.
+        follow_up
+            The longest that anyone is followed after entry.
+        visit_times
+            Of the new visits, since entry. By default, visits go on at the median interval.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
+        Returns
+        -------
+        Forecast
+            Its methods give the events by any date, the date of the n-th, and completed tables.
+
+        Raises
+        ------
+        DataError
+            If a date, `ongoing` or a recruit cannot be used, or a baseline with knots would have to
+            be extrapolated.
+        FormulaError
+            If an option or a column's name is wrong.
+        ModelError
+            If there are recruits, and an addition to `pymc` involves the random effects.
+        ResultError
+            If `idata` comes from another model.
+
+        Warns
+        -----
+        DataWarning
+            If `ongoing` is not given, and some subjects were last seen long before the rest.
+
+        Examples
+        --------
+        >>> forecast = model.forecast(idata, until=18, ongoing="status == 'alive'", dropout=0.02)
+        >>> table = forecast.summary([16, 18])
+        >>> date = forecast.date_of(200).median()
+        """
+        plan = TrialPlan(
+            self._built.for_result(idata),
+            until=until,
+            enrolled=enrolled,
+            ongoing=ongoing,
+            recruits=recruits,
+            dropout=dropout,
+            follow_up=follow_up,
+            visit_times=visit_times,
+        )
+        return Forecast(Predictor(self._built, idata, draws, random_seed, progressbar), plan)
+
     def predict_event(
         self,
         idata: xr.DataTree,
@@ -324,20 +531,60 @@ class JointModel:
         subjects: Any = None,
         intervals: Any = None,
         scenario: Mapping[str, Any] | None = None,
+        extrapolate: bool = False,
         draws: int | None = DRAWS,
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> xr.Dataset:
         """Draws of each event's `risk`, and of `survival`, from the landmark to each time.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        landmark
+            A time, or a Series or dict of times by subject id. Only rows up to it are read, and
+            subjects are taken to be event-free at it.
+        times
+            Counted from the time origin, not from the landmark.
+        visits, subjects, intervals
+            Tables like the fitted ones, which need no outcome columns. `intervals` is for events fitted
+            with `data=`: one table, or a dict by event. With no table, the fitted subjects are used.
+        scenario
+            Covariate values from the landmark on, by column: one value, or one per id. Otherwise
+            covariates keep their landmark values. Effects over time accrue from the landmark.
+        extrapolate
+            Allow times past the last follow-up, which needs parametric baselines. The result's
+            coordinate `extrapolated` then marks those times.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         xarray.Dataset
-            Over chain, draw, subject and time. It also has the `restricted_mean` and the `median` of the
-            time until an event ends follow-up; the median is infinite if it lies past the last
-            follow-up time. A multi-state model adds each state's `occupation` probability.
+            Over chain, draw, subject and time, and for `risk` over event. It also has the
+            `restricted_mean` and the `median` of the time until an event ends follow-up. The median is
+            infinite if it lies past both the last follow-up time and `times`. A multi-state model adds
+            each state's `occupation` probability.
+
+        Raises
+        ------
+        DataError
+            If a table cannot be used, or a time is out of range.
+        ModelError
+            If an addition to `pymc` rests on the fitted subjects' own data.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> risk = model.predict_event(idata, landmark=5, times=[6, 8])["risk"].mean(("chain", "draw"))
         """
-        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
         known = predictor.known(predictor.tables(visits, subjects, intervals), landmark)
         return dynamic.predict_event(predictor, known, times, scenario or {})
 
@@ -351,19 +598,57 @@ class JointModel:
         subjects: Any = None,
         intervals: Any = None,
         scenario: Mapping[str, Any] | None = None,
+        extrapolate: bool = False,
         draws: int | None = DRAWS,
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> xr.Dataset:
         """Draws of each marker's linear predictor (`value`) and its `slope`, at any times.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        landmark
+            A time, or a Series or dict of times by subject id. Only rows up to it are read, and
+            subjects are taken to be event-free at it.
+        times
+            Counted from the time origin. They may lie on either side of the landmark.
+        visits, subjects, intervals
+            Tables like the fitted ones, which need no outcome columns. `intervals` is for events fitted
+            with `data=`: one table, or a dict by event. With no table, the fitted subjects are used.
+        scenario
+            Covariate values from the landmark on, by column: one value, or one per id. Otherwise
+            covariates keep their landmark values. Effects over time accrue from the landmark.
+        extrapolate
+            Allow times past the last follow-up. The result's coordinate `extrapolated` then marks them.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         xarray.Dataset
             Over chain, draw, subject, marker and time. It also has the `mean` and a new `measurement`,
             on the scale of the formula's left side.
+
+        Raises
+        ------
+        DataError
+            If a table cannot be used, or a time is out of range.
+        ModelError
+            If an addition to `pymc` rests on the fitted subjects' own data.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> bili = model.predict_marker(idata, landmark=5, times=[6, 8])["mean"].sel(marker="bili")
         """
-        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
         known = predictor.known(predictor.tables(visits, subjects, intervals), landmark)
         return dynamic.predict_marker(predictor, known, times, scenario or {})
 
@@ -379,35 +664,99 @@ class JointModel:
         intervals: Any = None,
         ci_prob: float = 0.95,
         figure_kwargs: Mapping[str, Any] | None = None,
+        extrapolate: bool = False,
         draws: int | None = 1000,
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> PlotCollection:
         """One subject's measurements and fitted trajectories to the landmark, and risks after it.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        subject
+            The subject's id.
+        landmark
+            Only rows up to this time are read, and the subject is taken to be event-free at it.
+        horizon
+            The last time shown, counted from the time origin; by default the last follow-up time.
+        visits, subjects, intervals
+            Tables like the fitted ones, which need no outcome columns. `intervals` is for events fitted
+            with `data=`: one table, or a dict by event. With no table, the fitted subjects are used.
+        ci_prob
+            The probability of each band.
+        figure_kwargs
+            For Matplotlib's figure, such as `figsize`.
+        extrapolate
+            Allow a horizon past the last follow-up, which needs parametric baselines. Those times are
+            shaded.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         arviz_plots.PlotCollection
+            On Matplotlib.
+
+        Raises
+        ------
+        DataError
+            If a table cannot be used, or a time is out of range.
+        ModelError
+            If an addition to `pymc` rests on the fitted subjects' own data.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> figure = model.plot_patient(idata, 2, landmark=5, horizon=10)
         """
-        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
         tables = predictor.tables(visits, subjects, intervals)
         return dynamic.plot_patient(
             predictor, tables, subject, landmark, horizon, ci_prob, figure_kwargs or {}
         )
 
-    def baseline_hazard(self, idata: xr.DataTree, times: ArrayLike) -> xr.Dataset:
+    def baseline_hazard(
+        self, idata: xr.DataTree, times: ArrayLike, *, extrapolate: bool = False
+    ) -> xr.Dataset:
         """Draws of each event's hazard with every term at its centre.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        times
+            Counted from the time origin.
+        extrapolate
+            Allow times past the last follow-up, which needs parametric baselines. The result's
+            coordinate `extrapolated` then marks those times.
 
         Returns
         -------
         xarray.Dataset
-            A variable for each event, whose attributes list the centres.
+            A variable for each event, over chain, draw, any stratum, and time. Its attributes list
+            the centres.
+
+        Raises
+        ------
+        DataError
+            If a time is out of range.
+        ResultError
+            If `idata` comes from another model.
         """
         spec = self._built.for_result(idata).spec
-        return fitted.baseline_hazard(spec, idata["posterior"].to_dataset(), self._times(times))
+        times = self._times(times, extrapolate)
+        hazards = fitted.baseline_hazard(spec, idata["posterior"].to_dataset(), times)
+        return spec.marked(hazards) if extrapolate else hazards
 
-    def _times(self, times: ArrayLike) -> np.ndarray:
-        return self._spec.within_follow_up(times, "`times`")
+    def _times(self, times: ArrayLike, extrapolate: bool) -> np.ndarray:
+        return self._spec.within_follow_up(times, "`times`", extrapolate)
 
     def fitted_curves(
         self,
@@ -415,19 +764,45 @@ class JointModel:
         times: ArrayLike,
         ids: Any = None,
         *,
+        extrapolate: bool = False,
         draws: int | None = DRAWS,
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> xr.Dataset:
         """Draws of fitted subjects' marker `value` and `hazard`, given all their data and outcome.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        times
+            Counted from the time origin.
+        ids
+            The fitted subjects to include; by default all.
+        extrapolate
+            Allow times past the last follow-up, which needs parametric baselines. The result's
+            coordinate `extrapolated` then marks those times.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         xarray.Dataset
             Over chain, draw, subject, marker or event, and time.
+
+        Raises
+        ------
+        DataError
+            If an id is unknown, or a time is out of range.
+        ResultError
+            If `idata` comes from another model.
         """
-        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
-        return fitted.fitted_curves(predictor, ids, self._times(times))
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
+        return fitted.fitted_curves(predictor, ids, self._times(times, extrapolate))
 
     def random_effects(
         self,
@@ -440,10 +815,30 @@ class JointModel:
     ) -> xr.DataArray:
         """Draws of fitted subjects' `b` given all their data, for a fit too large to store it.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        ids
+            The fitted subjects to include; by default all.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         xarray.DataArray
             Over chain, draw, subject and effect.
+
+        Raises
+        ------
+        DataError
+            If an id is unknown.
+        ResultError
+            If `idata` comes from another model.
         """
         return fitted.random_effects(Predictor(self._built, idata, draws, random_seed, progressbar), ids)
 
@@ -453,23 +848,54 @@ class JointModel:
         times: ArrayLike,
         scenario: Mapping[str, Any] | None = None,
         *,
+        extrapolate: bool = False,
         draws: int | None = DRAWS,
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> xr.Dataset:
         """Draws of `survival` and `risk`, averaged over the fitted subjects' first covariates.
 
-        Under delayed entry, each subject counts from its own entry, as in a Kaplan-Meier curve. A
-        `scenario` such as `{"drug": "placebo"}` applies to everyone throughout, in the markers too.
+        Under delayed entry, each subject counts from its own entry, as in a Kaplan-Meier curve.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        times
+            Counted from the time origin.
+        scenario
+            Covariate values by column, which apply to everyone throughout, in the markers too.
+        extrapolate
+            Allow times past the last follow-up, which needs parametric baselines. The result's
+            coordinate `extrapolated` then marks those times.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
 
         Returns
         -------
         xarray.Dataset
             Over chain, draw and time, and for `risk` over event.
+
+        Raises
+        ------
+        DataError
+            If a time is out of range.
+        ModelError
+            If an addition to `pymc` involves the random effects.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> curves = model.standardised_survival(idata, [5, 20], {"drug": "placebo"}, extrapolate=True)
         """
         self._built.refuse_added_effects("Standardised survival")
-        predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
-        return standardised_curves(predictor, self._times(times), scenario or {})
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
+        return standardised_curves(predictor, self._times(times, extrapolate), scenario or {})
 
     def residuals(
         self,
@@ -480,12 +906,32 @@ class JointModel:
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> pd.DataFrame:
-        """Raw and Pearson residuals for "marker"; martingale and Cox-Snell ones for "event".
+        """Residuals of the measurements or of the event times, averaged over the posterior.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        kind
+            "marker" for raw and Pearson residuals, or "event" for martingale and Cox-Snell ones.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
 
         Returns
         -------
         pandas.DataFrame
             A row for each measurement, or for each subject's time at risk until each event.
+
+        Raises
+        ------
+        FormulaError
+            If `kind` is unknown.
+        ResultError
+            If `idata` comes from another model.
         """
         check_choice("kind of residual", kind, ["marker", "event"])
         compute = fitted.marker_residuals if kind == "marker" else event_residuals
@@ -501,11 +947,35 @@ class JointModel:
     ) -> xr.DataTree:
         """Replicated and observed data, for `plot_check` and ArviZ's predictive plots.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         xarray.DataTree
-            A new tree. It has each marker by name, and "event_time", from entry to the event that ends
-            follow-up, if those times are known.
+            A new tree. It has each marker by name, over chain, draw and visit. If the times of the
+            events that end follow-up are known, it has "event_time", from entry, over chain, draw
+            and subject.
+
+        Raises
+        ------
+        ModelError
+            If an addition to `pymc` involves the random effects.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> checks = model.sample_posterior_predictive(idata)
+        >>> figure = model.plot_check(checks, "bili")
         """
         return fitted.posterior_predictive(
             Predictor(self._built, idata, draws, random_seed, progressbar)
@@ -516,9 +986,24 @@ class JointModel:
     ) -> PlotCollection:
         """ArviZ's plot of one variable of `sample_posterior_predictive`, in the model's terms.
 
+        Parameters
+        ----------
+        checks
+            The result of `sample_posterior_predictive`.
+        name
+            A marker's name, or "event_time".
+        **plot_kwargs
+            For ArviZ's `plot_ppc_dist`, or for event times its `plot_ppc_censored`.
+
         Returns
         -------
         arviz_plots.PlotCollection
+            On Matplotlib.
+
+        Raises
+        ------
+        FormulaError
+            If `checks` has no such variable.
         """
         check_choice("variable", name, list(map(str, checks["posterior_predictive"].data_vars)))
         if marker := self._spec.markers.get(name):
@@ -540,9 +1025,39 @@ class JointModel:
     ) -> Assessment:
         """Predict for the subjects at risk at the landmark, to compare with their outcomes.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        landmark, horizon
+            One time each, counted from the time origin and within the fitted follow-up.
+        visits, subjects, intervals
+            Tables like the fitted ones, with outcomes. `intervals` is for events fitted with `data=`:
+            one table, or a dict by event. With no table, the fitted subjects are used.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         Assessment
+            Each subject's mean risk and outcome, with methods for scores, ROC curves and calibration.
+
+        Raises
+        ------
+        DataError
+            If a table cannot be used, or a time is out of range.
+        ModelError
+            If an addition to `pymc` rests on the fitted subjects' own data.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> groups = model.assess(idata, landmark=5, horizon=8).calibration()
         """
         predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
         return assess_model(predictor, predictor.tables(visits, subjects, intervals), landmark, horizon)
@@ -564,10 +1079,43 @@ class JointModel:
     ) -> pd.DataFrame:
         """AUC and Brier scores with intervals: short for `assess(...).score(against, ci_prob)`.
 
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        landmark, horizon
+            One time each, counted from the time origin and within the fitted follow-up.
+        visits, subjects, intervals
+            Tables like the fitted ones, with outcomes. `intervals` is for events fitted with `data=`:
+            one table, or a dict by event. With no table, the fitted subjects are used.
+        against
+            Another assessment of the same subjects, or their risks by id, for paired differences.
+        ci_prob
+            The probability of each interval.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress on a large cohort.
+
         Returns
         -------
         pandas.DataFrame
             Indexed by metric and event.
+
+        Raises
+        ------
+        DataError
+            If a table cannot be used, or a time is out of range.
+        ModelError
+            If an addition to `pymc` rests on the fitted subjects' own data.
+        ResultError
+            If `idata` comes from another model.
+
+        Examples
+        --------
+        >>> table = model.score(idata, landmark=5, horizon=8)
         """
         predictor = Predictor(self._built, idata, draws, random_seed, progressbar)
         tables = predictor.tables(visits, subjects, intervals)
@@ -585,12 +1133,28 @@ class JointModel:
     ) -> Assessment:
         """Refit without each fold of subjects, and pool the risks predicted for the folds.
 
-        `executor` is any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`.
-        Equal seeds give two models the same folds, for a paired comparison. `fit_kwargs` go to `fit`.
+        Parameters
+        ----------
+        landmark, horizon
+            One time each, counted from the time origin and within the fitted follow-up.
+        folds
+            How many groups the subjects are split into.
+        executor
+            Any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`, to run the folds.
+        random_seed
+            Equal seeds give two models the same folds, for a paired comparison.
+        **fit_kwargs
+            For `fit`.
 
         Returns
         -------
         Assessment
+            Of every subject at risk at the landmark, each predicted by a fit that left it out.
+
+        Raises
+        ------
+        DataError
+            If a time or the number of folds is out of range, or a fold's tables cannot be fitted.
         """
         return cross_validate(
             JointModel, self._built, landmark, horizon, folds, executor, random_seed, fit_kwargs

@@ -1,6 +1,6 @@
 """New visit and subject tables, drawn from a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +18,11 @@ from pymc_jm.model.hazard.events import EventModel
 from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Observations, Values
-from pymc_jm.prediction.event_times import NewEffects, draw_censoring, draw_paths
+from pymc_jm.prediction.event_times import NewEffects, draw_censoring
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.simulation.inversion import as_columns, labels_for
+from pymc_jm.simulation.next_events import exact_times
+from pymc_jm.simulation.paths import AtRisk, NextTimes
 
 type Array = np.ndarray
 
@@ -29,15 +31,39 @@ MAX_ROWS = 100_000_000
 
 @dataclass(frozen=True)
 class Simulation:
-    """Unpacks as `visits, subjects`, with the columns that the model's formulas read."""
+    """Simulated tables, which have the columns that the formulas read and unpack as `visits, subjects`.
 
-    visits: Any  # a table, or a dict of them by marker if the model's was
+    Attributes
+    ----------
+    visits
+        A row for each visit; or a table for each marker, if the model was given those.
+    subjects
+        A row for each subject.
+    intervals
+        The rows at risk of each event that has a table of its own.
+    random_effects
+        Of each subject who was simulated, by id and effect.
+    """
+
+    visits: Any
     subjects: pd.DataFrame
-    intervals: dict[str, pd.DataFrame]  # for each event that has a table of its own
+    intervals: dict[str, pd.DataFrame]
     random_effects: pd.DataFrame
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         return iter((self.visits, self.subjects))
+
+
+def check_design(visit_times: Any, follow_up: Any) -> None:
+    if visit_times is not None and not is_finite(visit_times, ndim=1):
+        raise FormulaError("`visit_times` must be a list of finite times.")
+    if follow_up is not None and not (is_finite(follow_up) and follow_up > 0):
+        raise FormulaError("`follow_up` must be a positive length of time.")
+
+
+def is_finite(value: Any, ndim: int = 0) -> bool:
+    array = np.asarray(value)
+    return array.ndim == ndim and array.dtype.kind in "iuf" and bool(np.isfinite(array).all())
 
 
 def simulate(
@@ -51,10 +77,7 @@ def simulate(
 ) -> Simulation:
     if n_subjects is not None and not (isinstance(n_subjects, int | np.integer) and n_subjects > 0):
         raise FormulaError("`n_subjects` must be a positive whole number.")
-    if visit_times is not None and not (np.ndim(visit_times) == 1 and np.isfinite(visit_times).all()):
-        raise FormulaError("`visit_times` must be a list of finite times.")
-    if follow_up is not None and not 0 < follow_up < np.inf:
-        raise FormulaError("`follow_up` must be a positive length of time.")
+    check_design(visit_times, follow_up)
     each = len(spec.cohort.visit_times) / len(spec.ids) if visit_times is None else len(visit_times)
     if (n_subjects or len(spec.ids)) * max(each, 10) > MAX_ROWS:
         raise FormulaError(f"That would take more than {MAX_ROWS:,} rows. Simulate in batches.")
@@ -66,38 +89,43 @@ def simulate(
 
     resampled = Histories.fitted(spec).take(chosen, ids)
     b = NewEffects(spec, resampled).at_entry(values, rng)
-    spells, end = _draw_spells(spec, resampled, censoring, values, b, rng)
-    cohort = replace(resampled.cohort, end=censoring)
-    # Visits go on until an interval-censored event is seen.
-    last_visit = censoring if spec.process.interval_censored else end
-    schedule = _schedule(spec, resampled, last_visit, visit_times)
-    spells, end = _as_inspected(spec, spells, end, schedule, cohort)
-    subjects, intervals = _outcome_tables(spec, cohort, spells)
-    visits = _visit_table(spec, replace(cohort, end=end), schedule, values, b, rng)
-    effects = pd.DataFrame(b, index=ids.rename(spec.subject), columns=spec.effect_labels)
-    return Simulation(visits, subjects, intervals, effects)
+    at_risk = AtRisk.from_entry(resampled)
+    next_times = exact_times(spec, resampled.cohort, values, b, rng)
+    return Followed(spec, at_risk, censoring, next_times, visit_times).tables(values, b, rng)
 
 
-def _draw_spells(
-    spec: Specification,
-    fitted: Histories,
-    end: Array,
-    values: Values,
-    b: Array,
-    rng: np.random.Generator,
-) -> tuple[dict[str, Spells], Array]:
-    """Each event's spells, and the ends of follow-up, for subjects who are censored at `end`."""
-    process, cohort, entry = spec.process, fitted.cohort, fitted.entry
-    at_risk = {n: process.kinds[n].open_ended(own, cohort, entry) for n, own in fitted.spells.items()}
-    spells: dict[str, Spells] = {}
-    # Given the effects, recurrences change no other hazard, so each is drawn after the rest.
-    for names in process.rivals:
-        batch = replace(fitted, cohort=replace(cohort, end=end))
-        spells |= draw_paths(spec, batch, {name: at_risk[name] for name in names}, values, b, rng)
-        terminal = {name: own[own.happened] for name, own in spells.items() if name in process.terminal}
-        ended = last_times(terminal, len(end))
-        end = np.where(np.isfinite(ended), ended, end)
-    return {name: spells[name] for name in at_risk}, end
+class Followed:
+    """Subjects at risk, followed until an ending or their `censoring` time."""
+
+    def __init__(
+        self,
+        spec: Specification,
+        at_risk: AtRisk,
+        censoring: Array,
+        next_times: NextTimes,
+        visit_times: Sequence[float] | None,
+    ) -> None:
+        self._spec = spec
+        drawn, end = at_risk.followed(censoring, next_times)
+        cohort = replace(at_risk.histories.cohort, end=censoring)
+        # Visits go on until an interval-censored event is seen.
+        last_visit = censoring if spec.process.interval_censored else end
+        self._schedule = _schedule(spec, at_risk.histories, last_visit, visit_times)
+        self._spells, end = _as_inspected(spec, drawn, end, self._schedule, cohort)
+        self._cohort = replace(cohort, end=end)
+
+    def outcomes(self) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
+        """The subjects' table, and the events' own."""
+        rows = {name: _outcome_rows(self._spec, name, self._spells) for name in self._spec.events}
+        return outcome_tables(self._spec, self._cohort, rows)
+
+    def visits(self, values: Values, b: Array, rng: np.random.Generator) -> Any:
+        return _visit_table(self._spec, self._cohort, self._schedule, values, b, rng)
+
+    def tables(self, values: Values, b: Array, rng: np.random.Generator) -> Simulation:
+        ids = self._cohort.subjects.ids.rename(self._spec.subject)
+        effects = pd.DataFrame(b, index=ids, columns=self._spec.effect_labels)
+        return Simulation(self.visits(values, b, rng), *self.outcomes(), effects)
 
 
 def _as_inspected(
@@ -125,33 +153,45 @@ def _between_visits(spells: Spells, schedule: Table, cohort: Cohort) -> Spells:
     return replace(spells, earliest=earliest, stop=stop)
 
 
-def _outcome_tables(
-    spec: Specification, cohort: Cohort, drawn: dict[str, Spells]
+def outcome_tables(
+    spec: Specification, cohort: Cohort, rows: Mapping[str, Table]
 ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
+    """The subjects' table and the events' own, from each event's rows."""
     ids = cohort.subjects.ids
     subjects = pd.concat([pd.DataFrame({spec.subject: ids}), cohort.subjects.frame], axis=1)
     intervals = {}
-    for name, event in spec.events.items():
-        spells, formula, examples = drawn[name], event.formula, event.spells.rows.frame
-        if event.kind.has_history:
-            start = formula.start or "0"
-            held = pd.DataFrame(as_columns(start, spells.start, examples), index=range(len(spells.stop)))
-        else:
-            held = spells.rows.frame[formula.known_at_entry]
-        columns = dict(held.items()) | as_columns(formula.stop, spells.stop, examples, held=held)
-        if formula.earliest:
-            for column in columns.keys() - set(held):
-                columns[column] = np.where(spells.happened, columns[column], np.nan)
-            columns |= as_columns(formula.earliest, spells.opens, examples, held=held)
-        else:
-            columns |= _status(spec, event, drawn, pd.DataFrame(columns))
-        if event.options.data is None:
-            table = spells.rows.frame[formula.outcome].assign(**columns).set_axis(spells.subject)
+    for name, own in rows.items():
+        if spec.events[name].options.data is None:
+            table = own.frame.set_axis(own.subject)
             subjects[list(table)] = table
         else:
-            intervals[name] = spells.rows.frame.assign(**columns)
-            intervals[name].insert(0, spec.subject, ids[spells.subject], allow_duplicates=True)
+            intervals[name] = own.frame.copy()
+            intervals[name].insert(0, spec.subject, ids[own.subject], allow_duplicates=True)
     return subjects, intervals
+
+
+def written_columns(event: EventModel, rows: Table) -> Table:
+    """Among the subjects' columns, an event writes only its own outcome."""
+    return rows if event.options.data is not None else rows.with_frame(rows.frame[event.formula.outcome])
+
+
+def _outcome_rows(spec: Specification, name: str, drawn: dict[str, Spells]) -> Table:
+    """An event's rows, with the drawn outcomes in the user's columns."""
+    event, spells = spec.events[name], drawn[name]
+    formula, examples = event.formula, event.spells.rows.frame
+    if event.kind.has_history:
+        start = formula.start or "0"
+        held = pd.DataFrame(as_columns(start, spells.start, examples), index=range(len(spells.stop)))
+    else:
+        held = spells.rows.frame[formula.known_at_entry]
+    columns = dict(held.items()) | as_columns(formula.stop, spells.stop, examples, held=held)
+    if formula.earliest:
+        for column in columns.keys() - set(held):
+            columns[column] = np.where(spells.happened, columns[column], np.nan)
+        columns |= as_columns(formula.earliest, spells.opens, examples, held=held)
+    else:
+        columns |= _status(spec, event, drawn, pd.DataFrame(columns))
+    return spells.rows.with_frame(written_columns(event, spells.rows).frame.assign(**columns))
 
 
 def _status(

@@ -51,6 +51,7 @@ class TrialPlan:
         visit_times: Sequence[float] | None,
     ) -> None:
         spec = built.spec
+        spec.require("events", "A forecast")
         check_design(visit_times, follow_up)
         if not (is_finite(dropout) and dropout >= 0):
             raise FormulaError(f"`dropout` must be a rate per unit of time, from 0 up, not {dropout!r}.")

@@ -1,18 +1,25 @@
 """The table of estimates for a paper."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from numbers import Real
 
 import arviz_stats
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_jm.errors import DataError
 from pymc_jm.model.priors import Parameter
 from pymc_jm.model.specification import Specification
+from pymc_jm.reports.notes import with_note
 
 # One coefficient of a spline or polynomial is the hazard ratio of nothing.
 BASIS = re.compile(r"(?<![\w.])(ns|bs|cr|cs|cc|poly)\(")
+CONDITIONAL = (
+    "Hazard ratios are conditional on the markers: a treatment's is its direct effect, and leaves out "
+    "what it does through them. `treatment_effect` gives the overall effect."
+)
 
 
 def _reported(spec: Specification) -> Iterator[tuple[str, list[Parameter], bool]]:
@@ -43,14 +50,32 @@ def _rows(spec: Specification, posterior: xr.Dataset) -> Iterator[tuple[str, str
         yield "random effects", label, posterior[spec.random_corr.name][..., i, j], False
 
 
-def summarise(spec: Specification, posterior: xr.Dataset, ci_prob: float) -> pd.DataFrame:
+def check_probability(ci_prob: float) -> None:
+    if not (isinstance(ci_prob, Real) and 0 < ci_prob < 1):
+        raise DataError(f"`ci_prob` must be between 0 and 1, such as 0.95, not {ci_prob!r}.")
+
+
+def summarise(
+    spec: Specification,
+    posterior: xr.Dataset,
+    ci_prob: float,
+    units: Mapping[tuple[str, str], float] | None = None,
+) -> pd.DataFrame:
+    """`units` holds the change that each hazard ratio is for, by event and term."""
+    check_probability(ci_prob)
     submodels, terms, draws, is_ratio = zip(*_rows(spec, posterior), strict=True)
     stacked = xr.Dataset({"x": (("chain", "draw", "row"), np.stack(draws, axis=-1))})
     table = arviz_stats.summary(stacked, ci_prob=ci_prob, ci_kind="eti", round_to="none")
     table.index = pd.MultiIndex.from_arrays([submodels, terms], names=["submodel", "term"])
     table = table.rename(columns=dict(zip(table.columns[2:4], ["lower", "upper"], strict=True)))
+    logs = table.loc[list(is_ratio)]
+    per = np.array([(units or {}).get(row, 1.0) for row in logs.index])
     with np.errstate(over="ignore"):  # per unit of a tiny scale, a ratio can be infinite
-        ratios = np.exp(table.loc[list(is_ratio), ["mean", "lower", "upper"]])
-    ratios = ratios.set_axis(["hazard_ratio", "hr_lower", "hr_upper"], axis=1)
+        middle, *limits = np.exp(per * logs[["mean", "lower", "upper"]].to_numpy().T)
+    lower, upper = np.sort(limits, axis=0)  # a negative unit swaps them
+    ratios = pd.DataFrame({"hazard_ratio": middle, "hr_lower": lower, "hr_upper": upper}, logs.index)
+    if units is not None:
+        ratios.insert(0, "per", per)
     columns = ["mean", "sd", "lower", "upper", *ratios, "ess_bulk", "ess_tail", "r_hat"]
-    return table.join(ratios)[columns]
+    table = table.join(ratios)[columns]
+    return with_note(table, CONDITIONAL) if any(e.terms for e in spec.events.values()) else table

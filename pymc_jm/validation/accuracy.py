@@ -6,6 +6,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.interpolate import CubicSpline
 
 from pymc_jm.errors import DataError
 
@@ -84,6 +85,37 @@ def auc(weights: Array, is_case: Array, risk: Array) -> Array:
 
 def brier(weights: Array, is_case: Array, risk: Array) -> Array:
     return weights @ (is_case - risk) ** 2 / weights.sum(axis=1)
+
+
+def log_loss(is_case: Array, risk: Array) -> Array:
+    """Minus the log of the chance given to what happened. Ruling that out costs 36, not infinity."""
+    return -np.log(np.where(is_case, risk, 1 - risk).clip(np.finfo(float).eps))
+
+
+def log_score(weights: Array, is_case: Array, risk: Array) -> Array:
+    return weights @ log_loss(is_case, risk) / weights.sum(axis=1)
+
+
+def calibration_curves(weights: Array, is_case: Array, risk: Array, at: Array) -> Array:
+    """(resample, point): the observed risk at some predicted risks, by weighted least squares.
+
+    The curve is a natural cubic spline, with Harrell's four knots. It holds the identity, so a
+    calibrated model is not smoothed into error.
+    """
+    knots = np.unique(np.quantile(risk, [0.05, 0.35, 0.65, 0.95], method="nearest"))
+
+    def basis(x: Array) -> Array:
+        if len(knots) == 1:
+            return np.ones((len(x), 1))
+        spline = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+        inside = x.clip(knots[0], knots[-1])
+        return spline(inside) + spline(inside, 1) * (x - inside)[:, None]
+
+    x, known = basis(risk), np.nan_to_num(weights)
+    products = known @ (x[:, :, None] * x[:, None, :]).reshape(len(x), -1)
+    inverse = np.linalg.pinv(products.reshape(len(weights), len(knots), -1), hermitian=True)
+    heights = (inverse @ ((weights * is_case) @ x)[..., None])[..., 0]
+    return (heights @ basis(at).T).clip(0, 1)
 
 
 def observed_risk(weights: Array, is_case: Array) -> Array:

@@ -15,6 +15,7 @@ from scipy.special import expit, logit
 from pymc_jm.errors import DataError
 from pymc_jm.prediction.histories import per_subject
 from pymc_jm.reports import plots
+from pymc_jm.reports.summary import check_probability
 from pymc_jm.validation import accuracy
 from pymc_jm.validation.accuracy import Outcomes
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 RESAMPLES = 1000
+CALIBRATION_ERRORS = "mean", "median", "90th_centile"
+CURVE_POINTS = 1000  # at most, of the subjects' risks, at which a calibration curve is read
 
 
 def _percentile_limits(resampled: np.ndarray, ci_prob: float) -> np.ndarray:
@@ -30,6 +33,18 @@ def _percentile_limits(resampled: np.ndarray, ci_prob: float) -> np.ndarray:
     lower = np.quantile(np.where(is_missing, -np.inf, resampled), tail, axis=1)
     upper = np.quantile(np.where(is_missing, np.inf, resampled), 1 - tail, axis=1)
     return np.where(np.isfinite(lower + upper), [lower, upper], np.nan).T
+
+
+def _error_sizes(errors: np.ndarray) -> np.ndarray:
+    """(metric, resample), from (resample, point) errors."""
+    sizes = np.abs(errors)
+    return np.array([sizes.mean(axis=1), *np.quantile(sizes, [0.5, 0.9], axis=1)])
+
+
+def check_paired(first: Assessment, second: Assessment) -> None:
+    ours, theirs = ((a.ids, a.events, a.times[[0, -1]], *a.outcomes) for a in (first, second))
+    if not all(map(np.array_equal, ours, theirs)):
+        raise DataError("A paired comparison needs the same subjects, events, landmark and horizon.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +86,10 @@ class Assessment:
         """Each subject's posterior mean risk of each event by the horizon."""
         return pd.DataFrame(self.risks[..., -1], self.ids, self.events)
 
-    def _bootstrap(self, statistics: Callable[[np.ndarray], np.ndarray], ci_prob: float) -> np.ndarray:
-        """Columns of estimates, lower and upper limits. `statistics` gives a row for each statistic."""
+    def _resampled(
+        self, statistics: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A column of estimates, and one for each resample. `statistics` gives a row for each."""
         self.outcomes.require_follow_up(self.times[-1])
         count, rng = len(self.ids), np.random.default_rng(0)
         size = int(np.clip(1_000_000 // count, 1, RESAMPLES))
@@ -83,7 +100,13 @@ class Assessment:
 
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no cases give NaN
             estimates = statistics(np.ones((1, count)))
-            resampled = np.hstack([statistics(resamples()) for _ in range(0, RESAMPLES, size)])
+            return estimates, np.hstack([statistics(resamples()) for _ in range(0, RESAMPLES, size)])
+
+    def _bootstrap(self, statistics: Callable[[np.ndarray], np.ndarray], ci_prob: float) -> np.ndarray:
+        """Columns of estimates, lower and upper limits."""
+        check_probability(ci_prob)
+        estimates, resampled = self._resampled(statistics)
+        with np.errstate(invalid="ignore"):
             limits = _percentile_limits(resampled, ci_prob)
         return np.c_[estimates, np.where(np.isnan(estimates), np.nan, limits)]
 
@@ -96,6 +119,7 @@ class Assessment:
             yield "auc", event, accuracy.auc(weights[-1], is_case[-1], risk[:, -1])
             if risk.min() >= 0 and risk.max() <= 1:
                 yield "brier", event, accuracy.brier(weights[-1], is_case[-1], risk[:, -1])
+                yield "log_score", event, accuracy.log_score(weights[-1], is_case[-1], risk[:, -1])
                 observed = accuracy.observed_risk(weights[-1], is_case[-1])
                 yield "observed_over_expected", event, observed / (counts @ risk[:, -1] / len(risk))
             if risk.shape[1] == len(weights) > 1:
@@ -104,11 +128,7 @@ class Assessment:
 
     def _rival(self, against: Any) -> np.ndarray:
         if isinstance(against, Assessment):
-            ours, theirs = ((a.ids, a.events, a.times[[0, -1]], *a.outcomes) for a in (self, against))
-            if not all(map(np.array_equal, ours, theirs)):
-                raise DataError(
-                    "A paired comparison needs the same subjects, events, landmark and horizon."
-                )
+            check_paired(self, against)
             return against.risks
         columns = [
             against.get(event) if isinstance(against, pd.DataFrame) else against for event in self.events
@@ -119,7 +139,7 @@ class Assessment:
         return scores[..., None].astype(float)
 
     def score(self, against: Any = None, ci_prob: float = 0.95) -> pd.DataFrame:
-        """AUC, Brier score, integrated Brier score and observed over expected risk, for each event.
+        """AUC, Brier, integrated Brier and log scores, and observed over expected risk, by event.
 
         Parameters
         ----------
@@ -213,6 +233,56 @@ class Assessment:
             (weights,) = own.weights(counts[:, members], self.times[-1:])
             risks.append(accuracy.observed_risk(weights, own.is_case(event, self.times[-1])))
         return np.array(risks)
+
+    def _calibration_curve(self, event: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Evenly spaced quantiles of the risks; the curve there; and (point, resample) curves."""
+        risk, is_case = self.risks[:, event, -1], self.outcomes.is_case(event, self.times[-1])
+        count = min(len(risk), CURVE_POINTS)
+        at = np.sort(risk)[((np.arange(count) + 0.5) * len(risk) / count).astype(int)]
+
+        def curves(counts: np.ndarray) -> np.ndarray:
+            (weights,) = self.outcomes.weights(counts, self.times[-1:])
+            return accuracy.calibration_curves(weights, is_case, risk, at).T
+
+        curve, resampled = self._resampled(curves)
+        return at, curve[:, 0], resampled
+
+    def calibration_error(self, ci_prob: float = 0.95) -> pd.DataFrame:
+        """The mean, median and 90th centile, over subjects, of the gap from predicted to observed risk.
+
+        These are also known as ICI, E50 and E90. The observed risk is a smooth curve of the predicted
+        one. Noise alone opens a gap, so the data show miscalibration only if `lower` is above 0.
+
+        Parameters
+        ----------
+        ci_prob
+            Of the interval: the estimate, less and plus that quantile of the same metric of the gap
+            between the curve and its resamples.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by metric ("mean", "median", "90th_centile") and event: the `estimate`, and its
+            `lower` and `upper` limits.
+
+        Raises
+        ------
+        DataError
+            If nobody is still followed at the horizon.
+        """
+        check_probability(ci_prob)
+        rows: dict[tuple[str, str], np.ndarray] = {}
+        for k, event in enumerate(self.events):
+            at, curve, resampled = self._calibration_curve(k)
+            estimates = _error_sizes((curve - at)[None])[:, 0]
+            # A resample without a value could be any distance away.
+            noise = np.nan_to_num(_error_sizes(resampled.T - curve), nan=np.inf)
+            margins = np.quantile(noise, ci_prob, axis=1, method="higher")
+            margins[np.isinf(margins)] = np.nan
+            found = np.c_[estimates, estimates - margins, estimates + margins].clip(0, 1)
+            rows |= {(m, event): own for m, own in zip(CALIBRATION_ERRORS, found, strict=True)}
+        table = pd.DataFrame(rows, ["estimate", "lower", "upper"]).T
+        return table.rename_axis(["metric", "event"]).sort_index()
 
     def _title(self) -> str:
         return f"from {self.times[0]:g} to {self.times[-1]:g}, {self.validation}"

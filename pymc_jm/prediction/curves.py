@@ -76,6 +76,12 @@ def outlook(process: EventProcess, exposures: np.ndarray, state: np.ndarray) -> 
     return Outlook(risk, survival, exits, waiting)
 
 
+def leads_to(process: EventProcess) -> np.ndarray:
+    """(ending, event): whether the event leads to that ending."""
+    ending = np.array([process.terminal.get(name, -1) for name in process.moves])
+    return ending == np.arange(len(process.endings))[:, None]
+
+
 def incidence(exposures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Cumulative incidences and survival after each step, from (event, subject, step) exposures.
 

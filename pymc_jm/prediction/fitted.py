@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_jm.data.process import EventProcess
 from pymc_jm.model.longitudinal.markers import MarkerModel
 from pymc_jm.model.specification import Specification
-from pymc_jm.prediction.curves import Exposure, Observations, first_passage
+from pymc_jm.prediction.curves import Exposure, Observations, Outlook, first_passage, leads_to
 from pymc_jm.prediction.dynamic import forecast, time_grid, trajectories
 from pymc_jm.prediction.event_times import NewEffects
 from pymc_jm.prediction.histories import Histories
@@ -92,10 +93,13 @@ def posterior_predictive(predictor: Predictor) -> xr.DataTree:
     replicated, observed = replicate_markers(predictor)
     groups = {"posterior_predictive": replicated, "observed_data": observed}
     if spec.process.endings and not spec.process.interval_censored:
-        times, lengths, happened = replicate_event_times(predictor)
+        times, causes = replicate_event_times(predictor)
         replicated["event_time"] = ("chain", "draw", "subject"), times
-        observed["event_time"] = "subject", lengths
-        groups["constant_data"] = xr.Dataset({"event_time": ("subject", happened.astype(int))})
+        observed["event_time"] = "subject", spec.cohort.end - spec.entry
+        if len(spec.process.endings) > 1:
+            replicated["event_cause"] = ("chain", "draw", "subject"), causes
+            observed["event_cause"] = "subject", spec.cause
+        groups["constant_data"] = xr.Dataset({"event_time": ("subject", (spec.cause >= 0).astype(int))})
     ids = spec.ids.tolist()
     return xr.DataTree.from_dict({name: own.assign_coords(subject=ids) for name, own in groups.items()})
 
@@ -121,8 +125,8 @@ def replicate_markers(predictor: Predictor) -> tuple[xr.Dataset, xr.Dataset]:
     return predictor.dataset(replicated), xr.Dataset(observed)
 
 
-def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Replicated times from entry to an ending; and the observed times and statuses."""
+def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray]:
+    """Replicated times from entry to an ending; and that ending's position, or -1 if there is none."""
     spec, fitted = predictor.spec, Histories.fitted(predictor.spec)
     length = spec.cohort.end - fitted.entry
     grid = time_grid(spec, np.zeros(0), np.inf) - spec.time_zero
@@ -134,12 +138,24 @@ def replicate_event_times(predictor: Predictor) -> tuple[np.ndarray, np.ndarray,
         effects = NewEffects(spec, batch)
         drawn = []
         for values in predictor.draws:
-            total = ahead(values, effects.at_entry(values, predictor.rng)).exits
+            outlook = ahead(values, effects.at_entry(values, predictor.rng))
             level = predictor.rng.exponential(size=len(batch.ids))
-            drawn.append(first_passage(edges, total, level) - batch.entry)
+            time = first_passage(edges, outlook.exits, level) - batch.entry
+            step = (np.searchsorted(grid, time) - 1).clip(0, len(grid) - 2)
+            drawn.append([time, _draw_endings(spec.process, outlook, step, predictor.rng)])
         batches.append(drawn)
-    times = np.concatenate(batches, axis=1)
+    shape = predictor.posterior.sizes["chain"], -1, len(length)
+    times, causes = (own.reshape(shape) for own in np.concatenate(batches, axis=-1).swapaxes(0, 1))
     # ArviZ drops infinite times and merges ties, so survivors get distinct times just past the end.
     beyond = length.max() * (1.001 + 0.001 * predictor.rng.random(times.shape))
-    times = np.where(np.isinf(times), beyond, times)
-    return times.reshape(predictor.posterior.sizes["chain"], -1, len(length)), length, spec.cause >= 0
+    return np.where(np.isinf(times), beyond, times), np.where(np.isinf(times), -1, causes).astype(int)
+
+
+def _draw_endings(
+    process: EventProcess, outlook: Outlook, step: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Which ending each subject reaches, given that it reaches one in that step."""
+    everyone = np.arange(len(step))
+    rises = outlook.risk[:, everyone, step] - outlook.risk[:, everyone, step - 1] * (step > 0)
+    chances = (leads_to(process) @ rises).cumsum(axis=0)
+    return (chances[:-1] < rng.random(len(step)) * chances[-1]).sum(axis=0)

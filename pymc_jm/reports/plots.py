@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 SAMPLE = "chain", "draw"
+COLUMNS = 3
 
 
 def as_text(label: object) -> str:
@@ -20,12 +21,16 @@ def as_text(label: object) -> str:
     return str(label).replace("$", r"\$")
 
 
-def _panels(
-    dim: str, names: Sequence[Any], size: tuple[float, float], figure_kwargs: Mapping[str, Any]
+def new_panels(
+    dim: str,
+    names: Sequence[Any],
+    size: tuple[float, float],
+    figure_kwargs: Mapping[str, Any],
+    columns: int = COLUMNS,
 ) -> tuple[PlotCollection, list[Any]]:
     from arviz_plots import PlotCollection
 
-    columns = min(len(names), 3)
+    columns = min(len(names), columns)
     figsize = size[0] * columns, size[1] * np.ceil(len(names) / columns)
     data = xr.Dataset({"panel": (dim, np.zeros(len(names)))}, {dim: list(names)})
     options = {"figsize": figsize, "layout": "constrained", **figure_kwargs}
@@ -33,7 +38,7 @@ def _panels(
     return collection, [collection.get_target("panel", {dim: name}) for name in names]
 
 
-def _band(axes: Any, draws: xr.DataArray, ci_prob: float, color: str, label: str) -> Any:
+def band(axes: Any, draws: xr.DataArray, ci_prob: float, color: str, label: str) -> Any:
     lower, upper = draws.quantile([0.5 - ci_prob / 2, 0.5 + ci_prob / 2], SAMPLE)
     axes.fill_between(draws["time"], lower, upper, color=color, alpha=0.2, linewidth=0)
     if "extrapolated" in draws.coords and (later := draws["time"][draws["extrapolated"]]).size:
@@ -52,23 +57,39 @@ def plot_patient(
     figure_kwargs: Mapping[str, Any],
 ) -> PlotCollection:
     """`measured` holds each marker's axis label, times and values."""
-    width = 7.0 if len(measured) == 1 else 5.0
-    collection, panels = _panels("marker", list(measured), (width, 4.0), figure_kwargs)
     landmark = float(risk["landmark"])
+    if len(measured) == 1:
+        collection, panels = new_panels("marker", list(measured), (7.0, 4.0), figure_kwargs)
+        right = panels[0].twinx()
+        right.grid(visible=False)
+    elif measured:  # the markers' past on the left, and beside them the one future
+        size = 10.0, max(2.0, 4.5 / len(measured))
+        collection, panels = new_panels("marker", list(measured), size, figure_kwargs, columns=1)
+        grid = panels[0].figure.add_gridspec(len(panels), 2)
+        for k, axes in enumerate(panels):
+            axes.set_subplotspec(grid[k, 0])
+        right = panels[0].figure.add_subplot(grid[:, 1], xlabel=as_text(time_label))
+    else:
+        collection, (right,) = new_panels("subject", [risk["subject"].item()], (7.0, 4.0), figure_kwargs)
+        right.set_xlabel(as_text(time_label))
+        panels = []
+    handles = []
     for axes, (name, (label, times, values)) in zip(panels, measured.items(), strict=True):
         points = axes.scatter(times, values, color="black", s=18, zorder=3, label="Measured")
-        handles = [points, _band(axes, past.sel(marker=name), ci_prob, "C0", "Fitted")]
+        handles = [points, band(axes, past.sel(marker=name), ci_prob, "C0", "Fitted")]
         axes.axvline(landmark, color="grey", linestyle=":")
-        axes.set(xlabel=as_text(time_label), ylabel=as_text(label))
-        right = axes.twinx()
-        for k, event in enumerate(risk["event"].to_numpy()):
-            handles.append(_band(right, risk.sel(event=event), ci_prob, f"C{k + 1}", f"Risk of {event}"))
-        right.set(ylim=(0, 1), ylabel=f"Risk, given event-free at {landmark:g}")
-        right.grid(visible=False)
-    legend = {"loc": "outside lower center", "ncols": len(handles), "frameon": False}
-    axes.figure.legend(handles=handles, **legend)
-    axes.figure.suptitle(as_text(f"Subject {risk['subject'].item()}, with {ci_prob:.0%} intervals"))
+        axes.set(xlabel=as_text(time_label) if axes is panels[-1] else "", ylabel=as_text(label))
+    for k, event in enumerate(risk["event"].to_numpy()):
+        handles.append(band(right, risk.sel(event=event), ci_prob, f"C{k + 1}", f"Risk of {event}"))
+    right.set(ylim=(0, 1), ylabel=f"Risk, given event-free at {landmark:g}")
+    legend_below(right.figure, handles)
+    right.figure.suptitle(as_text(f"Subject {risk['subject'].item()}, with {ci_prob:.0%} intervals"))
     return collection
+
+
+def legend_below(figure: Any, handles: Sequence[Any]) -> None:
+    columns = min(len(handles), int(figure.get_figwidth() / 1.7))
+    figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def _auc_label(auc: pd.Series) -> str:
@@ -83,7 +104,7 @@ def plot_roc(
     curves: pd.DataFrame, aucs: pd.DataFrame, title: str, figure_kwargs: Mapping[str, Any]
 ) -> PlotCollection:
     events = curves.index.unique("event")
-    collection, panels = _panels("event", events, (4.4, 4.4), figure_kwargs)
+    collection, panels = new_panels("event", events, (4.4, 4.4), figure_kwargs)
     for axes, event in zip(panels, events, strict=True):
         curve, auc = curves.loc[event], aucs.loc[event]
         axes.plot(curve["false_positive_rate"], curve["true_positive_rate"], label=_auc_label(auc))
@@ -112,7 +133,7 @@ def plot_calibration(
     table: pd.DataFrame, title: str, figure_kwargs: Mapping[str, Any]
 ) -> PlotCollection:
     events = table.index.unique("event")
-    collection, panels = _panels("event", events, (4.4, 4.4), figure_kwargs)
+    collection, panels = new_panels("event", events, (4.4, 4.4), figure_kwargs)
     for axes, event in zip(panels, events, strict=True):
         groups = table.loc[event]
         limit = 1.05 * groups[["predicted", "observed", "upper"]].max(axis=None)
@@ -154,6 +175,8 @@ def plot_marker_check(checks: xr.DataTree, name: str, label: str, options: dict)
 
 def plot_event_check(checks: xr.DataTree, time_label: str, options: dict) -> PlotCollection:
     collection, axes = _predictive("plot_ppc_censored", checks, "event_time", options)
+    for line in axes.lines:  # ArviZ steps down a time too early, so its curves plunge at the end
+        line.set(drawstyle="steps-post", linewidth=0.6 if line.get_alpha() else 1.5)
     last = float(checks["observed_data"]["event_time"].max())
     axes.set_xlim(0, 0.999 * last)
     axes.set(xlabel=as_text(f"{time_label}, since entry"), ylabel="Share event-free")

@@ -1,0 +1,1 @@
+"""What the model says of a whole population: means, survival and the effects of treatment."""

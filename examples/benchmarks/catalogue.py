@@ -331,6 +331,77 @@ def centres(n: int) -> Case:
     return trial.case(np.minimum(death, move), f"{LINE} + (1 | centre)", events, truth, **columns)
 
 
+def stein_fojo(t: Array, first: Array, shrink: Array, grow: Array) -> Array:
+    return np.exp(first) * (np.exp(-np.exp(shrink) * t.clip(0)) + np.exp(np.exp(grow) * t) - 1)
+
+
+def generalised_stein_fojo(t: Array, first: Array, share: Array, shrink: Array, grow: Array) -> Array:
+    dying = expit(share) * (t >= 0)
+    return np.exp(first) * (dying * np.exp(-np.exp(shrink) * t) + (1 - dying) * np.exp(np.exp(grow) * t))
+
+
+def claret_bruno(t: Array, first: Array, shrink: Array, resist: Array, grow: Array) -> Array:
+    killed = np.exp(shrink) / np.exp(resist) * (1 - np.exp(-np.exp(resist) * t)) * (t >= 0)
+    return np.exp(first + np.exp(grow) * t - killed)
+
+
+def emax(t: Array, first: Array, effect: Array, half: Array) -> Array:
+    return first + (t >= 0) * effect * t / (np.exp(half) + t)
+
+
+def logistic(t: Array, limit: Array, rate: Array, middle: Array) -> Array:
+    return np.exp(limit) / (1 + np.exp(np.exp(rate) * (middle - t)))
+
+
+# name: (the curve, its noise, each parameter's mean and SD). The last one differs by x.
+CURVES: dict[str, tuple[Callable, str, dict[str, tuple[float, float]]]] = {
+    f.__name__: (f, noise, parameters)
+    for f, noise, parameters in [
+        (stein_fojo, "proportional", {"first": (4, 0.4), "shrink": (-0.5, 0.4), "grow": (-2.3, 0.4)}),
+        (
+            generalised_stein_fojo,
+            "lognormal",
+            {"first": (4, 0.4), "share": (0.5, 0.5), "shrink": (0, 0.4), "grow": (-1.9, 0.4)},
+        ),
+        (
+            claret_bruno,
+            "lognormal",
+            {"first": (4, 0.4), "shrink": (-0.2, 0.3), "resist": (-0.5, 0.3), "grow": (-1.8, 0.4)},
+        ),
+        (emax, "gaussian", {"first": (80, 15), "effect": (-50, 15), "half": (0.5, 0.4)}),
+        (logistic, "additive_proportional", {"limit": (4.4, 0.4), "rate": (0, 0.3), "middle": (3, 0.8)}),
+    ]
+}
+NOISES: dict[str, tuple[Callable, dict[str, float]]] = {
+    "gaussian": (lambda m, e: m + 2 * e, {"y_sigma": 2}),
+    "lognormal": (lambda m, e: m * np.exp(0.08 * e), {"y_sigma": 0.08}),
+    "proportional": (lambda m, e: m * (1 + 0.08 * e), {"y_sigma": 0.08}),
+    "additive_proportional": (lambda m, e: m + np.hypot(1, 0.06 * m) * e, {"y_sigma": 1, "y_cv": 0.06}),
+}
+
+
+def curve(name: str, kind: str, n: int) -> Case:
+    """The hazard follows the curve's value, or its last parameter."""
+    trial = Trial(n)
+    function, noise, moments = CURVES[name]
+    own = {p: trial.rng.normal(mean, sd, (n, 1)) for p, (mean, sd) in moments.items()}
+    *_, (last, (mean, sd)) = moments.items()
+    own[last] -= 0.2 * trial.x
+    if kind == "value":
+        term, alpha = "value(y)", 0.03
+        death = trial.strike(lambda t: alpha * (function(t, **own) - 50))
+    else:
+        term, alpha = f"parameter(y, {last})", 0.8 / sd
+        death = trial.strike(lambda t: 0.3 + alpha * (own[last] - mean))
+    noisy, truth = NOISES[noise]
+    measured = {"y": noisy(function(trial.times, **own), trial.rng.normal(size=trial.times.shape))}
+    truth = truth | {f"death_alpha[{term}]": alpha, "death_gamma[x]": 0.4, f"y_{last}_beta[x]": -0.2}
+    for p, (mean, sd) in moments.items():
+        truth |= {f"y_{p}_beta[Intercept]": mean, f"random_sd[y_{p}: Intercept]": sd}
+    marker = jm.Marker(f"y ~ {name}(t)", noise, parameters={last: "x + (1 || id)"})
+    return Case(trial.case(death, marker, f"{DEATH} + {term}", {}, measured).arguments, truth)
+
+
 CATALOGUE: dict[str, Callable[[int], Case]] = {
     **{
         name: partial(family, jm.Marker(**{"formula": LINE, "family": name} | options), draw, truth)
@@ -351,5 +422,10 @@ CATALOGUE: dict[str, Callable[[int], Case]] = {
             from_origin,
             centres,
         )
+    },
+    **{
+        f"{name}_{kind}": partial(curve, name, kind)
+        for name in CURVES
+        for kind in ("value", "parameter")
     },
 }

@@ -24,8 +24,8 @@ NAMED_CURVES = {
         "(shrink - grow) / (exp(shrink) + exp(grow))",
     ),
     "generalised_stein_fojo": NamedCurve(
-        "exp(first) * (expit(share) * exp(exp(shrink) * -pmax(t, 0) + exp(grow) * pmin(t, 0))"
-        " + expit(-share) * exp(exp(grow) * t))",
+        "exp(first) * (expit(share) * exp((exp(shrink) + exp(grow)) * -pmax(t, 0)) + expit(-share))"
+        " * exp(exp(grow) * t)",
         "(share + shrink - grow) / (exp(shrink) + exp(grow))",
     ),
     "claret_bruno": NamedCurve(

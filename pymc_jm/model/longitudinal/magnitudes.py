@@ -5,7 +5,7 @@ or any such function takes is about 1. In the logs of the sizes, those are linea
 solution changes with the units as the parameters do, and involves no fit.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ from pymc_jm.formulas.grammar import Call, Name, Tree, is_call
 from pymc_jm.formulas.syntax import summands
 
 type Form = np.ndarray | None  # a log size: each parameter's coefficient, then a constant. Or unknown
+type Evaluate = Callable[[Tree], np.ndarray]
 
 BASES = {"exp": np.e, "expm1": np.e, "exp2": 2, "exp10": 10}
 ALIKE = "+", "-", "pmax", "pmin", "maximum", "minimum", "clip", "abs", "I"
+CUTS = "pmin", "pmax", "clip", "np.minimum", "np.maximum"
 COMPARISONS = "<", ">", "<=", ">=", "==", "!=", "between"
 POWERS = {"sqrt": 0.5, "square": 2}
 
@@ -29,10 +31,10 @@ class Magnitude(NamedTuple):
 
 
 def magnitudes(
-    curve: Tree, parameters: Sequence[str], inputs: Mapping[str, np.ndarray], measured: np.ndarray
+    curve: Tree, parameters: Sequence[str], evaluate: Evaluate, measured: np.ndarray
 ) -> dict[str, Magnitude]:
-    """`inputs` are the values of the curve's other names."""
-    analysis = _Analysis(parameters, inputs)
+    """`evaluate` gives the values, at the visits, of an expression that holds no parameter."""
+    analysis = _Analysis(parameters, evaluate)
     if isinstance(curve, Call) and is_call(curve, "log", "np.log") and len(curve.children) == 1:
         analysis.equate(analysis.size(curve.arguments[0]), analysis.constant(np.exp(measured.mean())))
     else:
@@ -44,9 +46,13 @@ def magnitudes(
     return {name: Magnitude(size, known, analysis.per_log.get(name)) for name, size, known in found}
 
 
+def _is_negation(call: Call) -> bool:
+    return call.function == "-" and len(call.arguments) == 1
+
+
 class _Analysis:
-    def __init__(self, parameters: Sequence[str], inputs: Mapping[str, np.ndarray]) -> None:
-        self._inputs = inputs
+    def __init__(self, parameters: Sequence[str], evaluate: Evaluate) -> None:
+        self._evaluate = evaluate
         *rows, self._one = np.eye(len(parameters) + 1)
         self._unknowns = dict(zip(parameters, rows, strict=True))
         self._unit = 0 * self._one
@@ -64,8 +70,13 @@ class _Analysis:
         return known[0] if known else None
 
     def size(self, tree: Tree) -> Form:
+        if not columns_of(tree):
+            return self.constant(np.asarray(value_of(tree, {}, {}), float))
         if not self._unknowns.keys() & set(columns_of(tree)):
-            return self.constant(np.asarray(value_of(tree, self._inputs, {}), float))
+            # Little may be left of a column, as of time in `pmin(t, 0)`, yet its scale is the same.
+            if isinstance(tree, Call) and (tree.function in CUTS or _is_negation(tree)):
+                return self.size(next(part for part in tree.children if columns_of(part)))
+            return self.constant(self._evaluate(tree))
         if not isinstance(tree, Call):
             return self._unknowns[columns_of(tree)[0]]
         function, parts = tree.function.removeprefix("np.").lstrip("."), tree.children

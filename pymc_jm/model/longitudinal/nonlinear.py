@@ -1,7 +1,7 @@
 """A trajectory that is a curve: an expression of time, and of parameters that are linear predictors."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import or_
 from typing import Any
 
@@ -88,8 +88,7 @@ class Curve:
         self._accrues_as_ratio = is_relative or _is_multiple_of_exp(terms.expression)
 
         self._inputs: dict[str, Tree] = {}
-        expression = self._with_inputs(terms.expression)
-        self._expression = _saturating(expression)
+        self._expression = _saturating(self._with_inputs(terms.expression))
         if not (self._inputs and terms.parameters):
             raise FormulaError(f"The curve of {name!r} needs parameters, and a column such as the time.")
         sum_of_inputs = added([("+", Literal(0)), *(("+", x) for x in self._inputs.values())])
@@ -99,10 +98,10 @@ class Curve:
         sizes = dict.fromkeys(terms.parameters, Magnitude(0.0, True, None))
         scales = dict.fromkeys(terms.parameters, scale)
         if not cohort.is_outline:  # which has no rows, and needs no priors
-            inputs = self._input_values(rows.frame)
+            evaluate = partial(self._design.part, frame=rows.frame)
             with evaluating(unparse(terms.expression)):
-                sizes = magnitudes(expression, list(terms.parameters), inputs, measured)
-                scales = self._scales(sizes, inputs, measured)
+                sizes = magnitudes(terms.expression, list(terms.parameters), evaluate, measured)
+                scales = self._scales(sizes, self._input_values(rows.frame), measured)
 
         self.by_name: dict[str, CurveParameter] = {}
         for own, own_terms in terms.parameters.items():
@@ -113,8 +112,7 @@ class Curve:
         self.predictors = list(self.by_name.values())
         self.effects = np.concatenate([own.effects for own in self.predictors])
         self.parameters = [parameter for own in self.predictors for parameter in own.parameters]
-        read = {column for side in terms.sides for column in side.columns}
-        self._is_steady = cohort.time not in read and read <= set(cohort.subjects.frame)
+        self._is_steady = all(own.is_steady for own in self.predictors)
 
     def _with_inputs(self, tree: Tree) -> Tree:
         names = set(columns_of(tree))

@@ -67,6 +67,7 @@ class LinearPredictor:
         self.time = rows.frame[cohort.time].to_numpy()
         # The hazard follows the trajectory from time 0 to the last follow-up, past the last visit.
         self.span = cohort.last
+        self.is_steady = set(terms.columns) <= set(cohort.subjects.frame) - {cohort.time}
         reach = pd.concat(rows.frame[:1].assign(**{cohort.time: end}) for end in (0.0, self.span))
         splines = stored.get(name, {}).get("splines", {})
         self.fixed = Design(terms.fixed, rows, splines, reach)

@@ -15,6 +15,7 @@ from pymc_jm.data.design import coefficient_spreads
 from pymc_jm.errors import FormulaError
 from pymc_jm.model.entry import entry_terms
 from pymc_jm.model.hazard_rule import HazardRule
+from pymc_jm.model.longitudinal.centring import centred
 from pymc_jm.model.longitudinal.jacobian import is_transformed, log_jacobians
 from pymc_jm.model.priors import Parameter, Priors, data, hyperparameter, shared
 from pymc_jm.model.specification import Specification
@@ -36,18 +37,21 @@ def build_model(spec: Specification, priors: Priors, rule: HazardRule) -> pm.Mod
             b = pm.MvNormal("b", np.zeros(width), chol=factor, dims=("subject", "effect"), shape=shape)
         else:
             b = data("no_effects", np.zeros((len(spec.ids), 0)))
-        for name, marker in spec.markers.items():
+        for marker in spec.markers.values():
             marker.add_parameters(priors)
+        for event in spec.events.values():
+            event.add_parameters(priors)
+        read = [k for event in spec.events.values() for k in event.associations.effects]
+        values, b = centred(spec.predictors.values(), spec.cohort, model.named_vars, b, width, read)
+        for name, marker in spec.markers.items():
             measured = shared(name, marker_data(marker, spec.cohort))
-            terms = marker_terms(marker, model.named_vars, b, measured)
+            terms = marker_terms(marker, values, b, measured)
             pm.Potential(marker.likelihood_name, terms, dims="subject")
             if is_transformed(marker):
                 jacobians = np.bincount(marker.rows.subject, log_jacobians(marker), len(spec.ids))
                 pm.Potential(marker.jacobian_name, data(f"{name}_jacobians", jacobians), dims="subject")
-        for event in spec.events.values():
-            event.add_parameters(priors)
         arrays = rule.shared(partial(event_data, spec, spec.cohort, spec.spells))
-        for name, terms in event_terms(spec, model.named_vars, b, arrays).items():
+        for name, terms in event_terms(spec, values, b, arrays).items():
             pm.Potential(spec.events[name].likelihood_name, terms, dims="subject")
         if spec.from_origin:
             pm.Potential(ENTRY, entry_terms(spec, model.named_vars, factor, rule), dims="subject")

@@ -30,6 +30,7 @@ from pymc_jm.simulation.forecasts import Forecast
 from pymc_jm.simulation.new_tables import Simulation
 from pymc_jm.validation.assessment import Assessment
 from pymc_jm.validation.scoring import assess
+from pymc_jm.validation.stacking import Stack, stack
 from pymc_jm.version import __version__
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "Report",
     "ResultError",
     "Simulation",
+    "Stack",
     "__version__",
     "assess",
     "compute_log_likelihood",
@@ -65,5 +67,6 @@ __all__ = [
     "proposals",
     "report",
     "sample_random_effects",
+    "stack",
     "steps",
 ]

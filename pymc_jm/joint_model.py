@@ -25,15 +25,20 @@ from pymc_jm.model.graph import marker_factors
 from pymc_jm.model.slips import warn_of_slips
 from pymc_jm.model.words import in_words
 from pymc_jm.prediction import dynamic, fitted
+from pymc_jm.prediction.marginal import overlays
+from pymc_jm.prediction.marginal.hazard_ratios import hazard_ratio, units
+from pymc_jm.prediction.marginal.means import marginal_means
+from pymc_jm.prediction.marginal.survival import standardised_curves
+from pymc_jm.prediction.marginal.treatment import treatment_effect
 from pymc_jm.prediction.predictor import Predictor, refine_at, refine_for
-from pymc_jm.prediction.standardised import standardised_curves
-from pymc_jm.reports import plots
 from pymc_jm.reports.summary import summarise
+from pymc_jm.reports.trial_plots import plot_hazard_ratio
 from pymc_jm.simulation.forecasts import Forecast
 from pymc_jm.simulation.new_tables import Simulation, simulate
 from pymc_jm.simulation.parameter_values import checked_values, posterior_draw
 from pymc_jm.simulation.trial_plan import TrialPlan
 from pymc_jm.validation.assessment import Assessment
+from pymc_jm.validation.checks import plot_check
 from pymc_jm.validation.cross_validation import cross_validate
 from pymc_jm.validation.residuals import event_residuals
 from pymc_jm.validation.scoring import assess_model
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
 type Seed = int | np.random.Generator | None
 
 DRAWS, SCORED_DRAWS = 400, 200  # a score needs only each risk's mean
+EFFECT_DRAWS = 1000  # a paper prints the limits, whose error is then under a tenth of an SD
 
 
 class JointModel:
@@ -348,31 +354,47 @@ class JointModel:
             idata, given=given, quadrature=quadrature, progressbar=progressbar
         )
 
-    def summary(self, idata: xr.DataTree, ci_prob: float = 0.95) -> pd.DataFrame:
+    def summary(
+        self,
+        idata: xr.DataTree,
+        ci_prob: float = 0.95,
+        *,
+        per: str | Mapping[str, float | str] | None = None,
+    ) -> pd.DataFrame:
         """Estimates by submodel, with equal-tailed intervals, hazard ratios, ESS and R-hat.
+
+        Hazard ratios are conditional on the markers, so a treatment's is only its direct effect. For
+        the overall one, see `treatment_effect`.
 
         Parameters
         ----------
         idata
             A result of this model, from `fit` or from `pm.sample` on `pymc`.
         ci_prob
-            The probability of each interval.
+            Of the equal-tailed intervals.
+        per
+            The change that each hazard ratio is for: "sd", or a dict of numbers or "sd" by term, such
+            as `{"age": 10, "value(bili)": "sd"}`. A covariate's SD is over the subjects at baseline,
+            and an association's over their follow-up. Factors and two-valued covariates have no SD.
 
         Returns
         -------
         pandas.DataFrame
-            Indexed by submodel and term.
+            Indexed by submodel and term. With `per`, a column of that name has each ratio's unit.
 
         Raises
         ------
         ResultError
-            If `idata` comes from another model.
+            If the result is not of this model.
+        FormulaError
+            If `per` names no term of a hazard.
 
         Examples
         --------
-        >>> table = model.summary(idata)
+        >>> model.summary(idata, per="sd").loc["death"]
         """
-        return summarise(self._built.for_result(idata).spec, idata["posterior"].to_dataset(), ci_prob)
+        spec, posterior = self._built.for_result(idata).spec, idata["posterior"].to_dataset()
+        return summarise(spec, posterior, ci_prob, units(self._built, idata, per))
 
     def simulate(
         self,
@@ -893,9 +915,372 @@ class JointModel:
         --------
         >>> curves = model.standardised_survival(idata, [5, 20], {"drug": "placebo"}, extrapolate=True)
         """
-        self._built.refuse_added_effects("Standardised survival")
         predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
         return standardised_curves(predictor, self._times(times, extrapolate), scenario or {})
+
+    def marginal_means(
+        self,
+        idata: xr.DataTree,
+        marker: str,
+        times: ArrayLike,
+        by: str | Mapping[str, Sequence[Any]] | None = None,
+        *,
+        among: str = "everyone",
+        subgroups: Any = None,
+        scenario: Mapping[str, Any] | None = None,
+        extrapolate: bool = False,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Draws of a marker's population mean, by default had nobody died or dropped out.
+
+        It is averaged over the random effects, and over the fitted subjects' covariates at baseline.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        marker
+            Its name.
+        times
+            Counted from the time origin.
+        by
+            A covariate, or a dict with the values to give it. Every subject is given each value in
+            turn, so the groups differ in nothing else, and their draws can be subtracted.
+        among
+            "everyone", or "survivors": those with no event that ends follow-up by each time.
+        subgroups
+            A column of the tables, or labels by subject id. Each subgroup is averaged over its own
+            subjects.
+        scenario
+            Other covariates' values, for everyone throughout.
+        extrapolate
+            Whether `times` may lie past the last follow-up. A hazard then needs a parametric baseline.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Of the integral over the random effects.
+        progressbar
+            Whether a long task shows its progress.
+
+        Returns
+        -------
+        xarray.Dataset
+            Over chain, draw, the columns of `by` and `subgroups`, and time: the `mean` measurement,
+            the mean `value` of the linear predictor, and the `median` of subjects' expected
+            measurements. A mean that a few extreme subjects would decide is NaN, with a warning.
+
+        Raises
+        ------
+        FormulaError
+            If the marker or a covariate is not in the model.
+        DataError
+            If a time or a level is out of range, or a grouping changes after baseline.
+
+        Examples
+        --------
+        >>> means = model.marginal_means(idata, "bili", times=[0, 4, 8], by="drug")["mean"]
+        >>> means.diff("drug").quantile([0.025, 0.5, 0.975], ("chain", "draw"))
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
+        return marginal_means(predictor, marker, times, by, among, subgroups, scenario or {})
+
+    def treatment_effect(
+        self,
+        idata: xr.DataTree,
+        treatment: str | Mapping[str, Sequence[Any]],
+        times: ArrayLike,
+        *,
+        subgroups: Any = None,
+        scenario: Mapping[str, Any] | None = None,
+        ci_prob: float = 0.95,
+        extrapolate: bool = False,
+        draws: int | None = EFFECT_DRAWS,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> pd.DataFrame:
+        """A treatment's overall effect on markers and events, and its direct and indirect parts.
+
+        At each draw, every arm is given to the same subjects with the same random effects. The effects
+        are causal if the treatment was randomised, or the formulas hold all its confounders.
+
+        The direct part gives the hazards the treatment, while the markers follow the reference. The
+        indirect part is the rest: what then runs through the markers' trajectories. The parts add up,
+        or multiply for a ratio. They assume that the formulas hold every common cause of markers and
+        events, and that the treatment affects none of those.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        treatment
+            A column and its arms, as in `{"arm": ["placebo", "active"]}`; the first is the
+            reference. A bare column stands for all its levels.
+        times
+            Counted from the time origin.
+        subgroups
+            A column of the tables, or labels by subject id. Each subgroup is averaged over its own
+            subjects.
+        scenario
+            Other covariates' values, for everyone throughout.
+        ci_prob
+            Of the equal-tailed intervals.
+        extrapolate
+            Whether `times` may lie past the last follow-up. A hazard then needs a parametric baseline.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Of the integral over the random effects.
+        progressbar
+            Whether a long task shows its progress.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The `mean` (geometric for a ratio), `sd`, `lower` and `upper`. It is indexed by quantity,
+            outcome (a marker, an event, or "(any)" of competing events), level, time and any subgroup.
+            Markers have `marker_difference` and `marker_median_difference`, had nobody died or dropped
+            out. Events have `risk_difference`, `risk_ratio`, `hazard_ratio`, `cumulative_hazard_ratio`
+            and `restricted_mean_difference`, each also with the prefixes `direct_` and `indirect_`.
+
+        Raises
+        ------
+        FormulaError
+            If the treatment is not a covariate with two arms or more.
+        DataError
+            If the treatment, or a covariate that `scenario` does not fix, changes after baseline; or
+            if a time or an arm is out of range.
+
+        Examples
+        --------
+        >>> table = model.treatment_effect(idata, {"drug": ["placebo", "D-penicillamine"]}, [4, 8])
+        >>> table.loc["risk_difference"]
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar, extrapolate)
+        return treatment_effect(predictor, treatment, times, subgroups, scenario or {}, ci_prob)
+
+    def hazard_ratio(
+        self,
+        idata: xr.DataTree,
+        term: str,
+        *,
+        event: str | None = None,
+        values: ArrayLike | None = None,
+        reference: Any = None,
+        times: ArrayLike | None = None,
+        scenario: Mapping[str, Any] | None = None,
+    ) -> xr.DataArray:
+        """Draws of a term's hazard ratio over its values and over time, given the other terms.
+
+        It is the curve of a nonlinear or time-varying effect, which no one coefficient shows.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        term
+            An association such as "value(bili)", or a covariate's column.
+        event
+            Its name; needed only if there are several.
+        values, reference
+            Each of the `values` is compared with the `reference`, which by default is the median, or a
+            factor's first level. By default they span the central 95%, or are a factor's other levels;
+            for a linear term whose effect changes over time, they are one unit above the reference.
+        times
+            By default the whole follow-up, or the quartiles of the event times if there are many
+            `values`. If the ratio does not change over time, one time.
+        scenario
+            Values of other covariates or associations that it interacts with. By default their medians
+            or first levels.
+
+        Returns
+        -------
+        xarray.DataArray
+            Over chain, draw, value and time.
+
+        Raises
+        ------
+        FormulaError
+            If the event's formula does not hold the term.
+
+        Examples
+        --------
+        >>> model.hazard_ratio(idata, "value(bili)", values=[1, 2], reference=0, times=[1, 5])
+        """
+        return hazard_ratio(self._built, idata, term, event, values, reference, times, scenario or {})
+
+    def plot_hazard_ratio(
+        self,
+        idata: xr.DataTree,
+        term: str,
+        *,
+        event: str | None = None,
+        values: ArrayLike | None = None,
+        reference: Any = None,
+        times: ArrayLike | None = None,
+        scenario: Mapping[str, Any] | None = None,
+        ci_prob: float = 0.95,
+        figure_kwargs: Mapping[str, Any] | None = None,
+    ) -> PlotCollection:
+        """Plot `hazard_ratio` with its band, along the term's values or along time.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        term
+            An association such as "value(bili)", or a covariate's column.
+        event
+            Its name; needed only if there are several.
+        values, reference
+            Each of the `values` is compared with the `reference`, which by default is the median, or a
+            factor's first level. By default they span the central 95%, or are a factor's other levels;
+            for a linear term whose effect changes over time, they are one unit above the reference.
+        times
+            By default the whole follow-up, or the quartiles of the event times if there are many
+            `values`. If the ratio does not change over time, one time.
+        scenario
+            Values of other covariates or associations that it interacts with. By default their medians
+            or first levels.
+        ci_prob
+            Of the equal-tailed intervals.
+        figure_kwargs
+            Passed to Matplotlib, as in `{"figsize": (6, 4)}`.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+            On Matplotlib.
+
+        Raises
+        ------
+        FormulaError
+            If the event's formula does not hold the term.
+        """
+        ratios = hazard_ratio(self._built, idata, term, event, values, reference, times, scenario or {})
+        return plot_hazard_ratio(ratios, self._spec.cohort.time, ci_prob, figure_kwargs or {})
+
+    def plot_trajectories(
+        self,
+        idata: xr.DataTree,
+        marker: str,
+        by: Any = None,
+        *,
+        statistic: str = "mean",
+        ci_prob: float = 0.95,
+        figure_kwargs: Mapping[str, Any] | None = None,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+    ) -> PlotCollection:
+        """Each group's mean trajectory among survivors and had nobody died, over its observed means.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        marker
+            Its name.
+        by
+            A column of the tables, in the formulas or not, or labels by subject id. Each group is its
+            own subjects, so that the model and the data can be compared.
+        statistic
+            "mean" or "median".
+        ci_prob
+            Of the equal-tailed intervals.
+        figure_kwargs
+            Passed to Matplotlib, as in `{"figsize": (6, 4)}`.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Of the integral over the random effects.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+            On Matplotlib.
+
+        Raises
+        ------
+        DataError
+            If `by` changes after baseline, or has over 20 values.
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar=False)
+        return overlays.plot_trajectories(predictor, marker, by, statistic, ci_prob, figure_kwargs or {})
+
+    def plot_survival(
+        self,
+        idata: xr.DataTree,
+        by: Any = None,
+        *,
+        ci_prob: float = 0.95,
+        figure_kwargs: Mapping[str, Any] | None = None,
+        draws: int | None = DRAWS,
+        random_seed: Seed = None,
+    ) -> PlotCollection:
+        """Each group's survival over Kaplan-Meier's curve, or competing risks over Aalen-Johansen's.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        by
+            A column of the tables, in the formulas or not, or labels by subject id. Each group is its
+            own subjects, so that the model and the data can be compared.
+        ci_prob
+            Of the equal-tailed intervals.
+        figure_kwargs
+            Passed to Matplotlib, as in `{"figsize": (6, 4)}`.
+        draws
+            How many posterior draws to use in all, or None for every one.
+        random_seed
+            Of the integral over the random effects.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+            On Matplotlib.
+
+        Raises
+        ------
+        DataError
+            If `by` changes after baseline, or has over 20 values.
+        ModelError
+            If no event ends follow-up.
+        """
+        predictor = Predictor(self._built, idata, draws, random_seed, progressbar=False)
+        return overlays.plot_survival(predictor, by, ci_prob, figure_kwargs or {})
+
+    def plot_baseline_hazard(
+        self,
+        idata: xr.DataTree,
+        *,
+        ci_prob: float = 0.95,
+        figure_kwargs: Mapping[str, Any] | None = None,
+    ) -> PlotCollection:
+        """Each event's `baseline_hazard` with its band, by stratum, over a rug of the event times.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
+        ci_prob
+            Of the equal-tailed intervals.
+        figure_kwargs
+            Passed to Matplotlib, as in `{"figsize": (6, 4)}`.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+            On Matplotlib.
+
+        Raises
+        ------
+        ModelError
+            If the model has no events.
+        """
+        spec, posterior = self._built.for_result(idata).spec, idata["posterior"].to_dataset()
+        return overlays.plot_baseline_hazard(spec, posterior, ci_prob, figure_kwargs or {})
 
     def residuals(
         self,
@@ -982,18 +1367,31 @@ class JointModel:
         )
 
     def plot_check(
-        self, checks: xr.DataTree, name: str = "event_time", **plot_kwargs: Any
+        self,
+        checks: xr.DataTree,
+        name: str = "event_time",
+        by: Any = None,
+        *,
+        ci_prob: float = 0.95,
+        **plot_kwargs: Any,
     ) -> PlotCollection:
-        """ArviZ's plot of one variable of `sample_posterior_predictive`, in the model's terms.
+        """The data against their replicates: all together, and then by time, group and cause.
+
+        A marker's centiles, or a discrete one's mean, are shown over time. Competing events each get
+        their cumulative incidence.
 
         Parameters
         ----------
         checks
-            The result of `sample_posterior_predictive`.
+            From `sample_posterior_predictive` or `sample_prior_predictive`.
         name
-            A marker's name, or "event_time".
+            A marker's, or "event_time".
+        by
+            A column of the tables, in the formulas or not, or labels by subject id.
+        ci_prob
+            The share of the replicates that each band holds.
         **plot_kwargs
-            For ArviZ's `plot_ppc_dist`, or for event times its `plot_ppc_censored`.
+            For the first panel, which is ArviZ's `plot_ppc_dist` or `plot_ppc_censored`.
 
         Returns
         -------
@@ -1003,12 +1401,11 @@ class JointModel:
         Raises
         ------
         FormulaError
-            If `checks` has no such variable.
+            If the checks have no such variable.
+        ResultError
+            If they are of other data.
         """
-        check_choice("variable", name, list(map(str, checks["posterior_predictive"].data_vars)))
-        if marker := self._spec.markers.get(name):
-            return plots.plot_marker_check(checks, name, marker.formula.response, plot_kwargs)
-        return plots.plot_event_check(checks, self._spec.cohort.time, plot_kwargs)
+        return plot_check(self._built, checks, name, by, ci_prob, plot_kwargs)
 
     def assess(
         self,

@@ -51,6 +51,8 @@ class Family:
     working
         The measurements on roughly the scale of m, to scale the priors of associations. By default
         they are given the mean and spread of `rough`.
+    name
+        For `print(model)` and messages.
     """
 
     distribution: Callable[..., Any]

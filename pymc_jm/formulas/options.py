@@ -54,6 +54,8 @@ class Event:
 
     Parameters
     ----------
+    formula
+        With `Surv(...)` on the left, and covariates and associations on the right.
     baseline
         "spline" or "piecewise"; or, parametric and so able to extrapolate, "weibull", "gompertz",
         "exponential", "loglogistic" or "lognormal".
@@ -76,6 +78,10 @@ class Event:
         For an event that can repeat, the clock of its baseline: "gap" or "calendar".
     shrinkage
         "ridge" or "horseshoe", for the prior of the associations.
+
+    Examples
+    --------
+    >>> jm.Event("Surv(years, status == 'dead') ~ age + value(bili) + slope(bili)", baseline="weibull")
     """
 
     formula: str

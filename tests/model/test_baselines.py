@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytest
+from lifelines import LogLogisticFitter, LogNormalFitter
 from scipy import stats
 from scipy.integrate import quad
 from support import as_result, joint, log_density, prior_point, trial
@@ -77,3 +78,16 @@ def test_far_from_the_data_the_gradient_is_right(baseline, shape, scale):
         (evaluate({"x": start + s})[0] - evaluate({"x": start - s})[0]) / 2 / s.sum() for s in steps
     ]
     np.testing.assert_allclose(evaluate({"x": start})[1], slopes, rtol=1e-4, equal_nan=False)
+
+
+@pytest.mark.slow
+@both
+def test_maximum_likelihood_agrees_with_lifelines(baseline):
+    subjects = jm.datasets.pbc()[1]
+    event = jm.Event("Surv(years, status == 'dead') ~ 1", baseline=baseline)
+    fit = jm.JointModel(events={"death": event}, subjects=subjects, subject="id").fit_ml()
+    kind = {"loglogistic": LogLogisticFitter, "lognormal": LogNormalFitter}[baseline]
+    theirs = kind().fit(subjects["years"], subjects["status"] == "dead")
+    assert fit.log_likelihood == pytest.approx(theirs.log_likelihood_, abs=1e-3)
+    assert fit.derived["death_scale"] == pytest.approx(theirs.median_survival_time_, rel=1e-3)
+    assert fit.values["death_shape"] == pytest.approx(theirs.params_.iloc[1], rel=1e-3)

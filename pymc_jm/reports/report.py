@@ -83,7 +83,13 @@ class Report:
         return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
     def save(self, path: str | PathLike) -> None:
-        """Write one self-contained HTML page, with plots of the slowest parameters."""
+        """Write one self-contained HTML page, with plots of the slowest parameters.
+
+        Parameters
+        ----------
+        path
+            The file, which is replaced if it exists.
+        """
         import arviz as az  # the plotting libraries are slow to import, and most uses need none
         import matplotlib.pyplot as plt
 
@@ -116,11 +122,27 @@ class Report:
 
 
 def report(idata: xr.DataTree, var_names: Sequence[str] | None = None) -> Report:
-    """Diagnose any PyMC run. By default, variables per subject or over 100 elements are left out.
+    """Diagnose any PyMC run.
+
+    Parameters
+    ----------
+    idata
+        A result of `fit` or of `pm.sample`.
+    var_names
+        The variables to check. By default, those per subject or over 100 elements are left out.
 
     Returns
     -------
     Report
         It prints its verdict and tables, and `save` writes them as a page.
+
+    Raises
+    ------
+    ResultError
+        If there is no posterior, or it lacks one of `var_names`.
+
+    Examples
+    --------
+    >>> verdict = jm.report(idata).verdict
     """
     return Report(idata, var_names)

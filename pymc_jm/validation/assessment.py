@@ -73,6 +73,18 @@ class Assessment:
 
     @classmethod
     def pooled(cls, folds: Sequence[Self]) -> Self:
+        """One assessment from those of separate sets of subjects.
+
+        Parameters
+        ----------
+        folds
+            With the same events, landmark and horizon.
+
+        Returns
+        -------
+        Assessment
+            Labelled "cross-validated".
+        """
         ids = folds[0].ids.append([fold.ids for fold in folds[1:]])
         order = ids.argsort()
         outcomes = Outcomes(
@@ -146,12 +158,19 @@ class Assessment:
         against
             Another model's `Assessment`, or any risk score: a Series by subject id, or a DataFrame
             with a column per event. Adds rows of paired differences, this model less the other.
+        ci_prob
+            The probability of each interval.
 
         Returns
         -------
         pandas.DataFrame
             Indexed by metric and event: the `estimate`, its `lower` and `upper` limits, the numbers
             `at_risk` and of `events`, and the `validation` and `overlap`.
+
+        Raises
+        ------
+        DataError
+            If nobody is still followed at the horizon, or `against` is not of the same subjects.
         """
         rival = None if against is None else self._rival(against)
         labels: list[tuple[str, str]] = []
@@ -190,6 +209,11 @@ class Assessment:
         -------
         pandas.DataFrame
             Indexed by event and point: `threshold`, `false_positive_rate` and `true_positive_rate`.
+
+        Raises
+        ------
+        DataError
+            If nobody is still followed at the horizon.
         """
         self.outcomes.require_follow_up(self.times[-1])
         (weights,), curves = self.outcomes.weights(np.ones((1, len(self.ids))), self.times[-1:]), {}
@@ -207,11 +231,23 @@ class Assessment:
     def calibration(self, groups: int = 5, ci_prob: float = 0.95) -> pd.DataFrame:
         """Mean predicted and observed risk in groups of equal size, from low risk to high.
 
+        Parameters
+        ----------
+        groups
+            How many groups of equal size, from low risk to high.
+        ci_prob
+            The probability of each interval.
+
         Returns
         -------
         pandas.DataFrame
             Indexed by event and group: `predicted`, `observed` with its `lower` and `upper` limits, and
             `subjects`. The observed risk is NaN in a group whose follow-up stops short of the horizon.
+
+        Raises
+        ------
+        DataError
+            If nobody is still followed at the horizon, or there are more groups than subjects.
         """
         if not 1 <= groups <= len(self.ids):
             raise DataError(f"`groups` must be from 1 to the {len(self.ids)} subjects at risk.")
@@ -288,9 +324,33 @@ class Assessment:
         return f"from {self.times[0]:g} to {self.times[-1]:g}, {self.validation}"
 
     def plot_roc(self, **figure_kwargs: Any) -> PlotCollection:
-        """Plot `roc`, and return the `PlotCollection`."""
+        """Plot `roc`.
+
+        Parameters
+        ----------
+        **figure_kwargs
+            For Matplotlib's figure, such as `figsize`.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+            On Matplotlib, with a panel for each event.
+        """
         return plots.plot_roc(self.roc(), self.score().loc["auc"], self._title(), figure_kwargs)
 
     def plot_calibration(self, groups: int = 5, **figure_kwargs: Any) -> PlotCollection:
-        """Plot `calibration`, and return the `PlotCollection`."""
+        """Plot `calibration`.
+
+        Parameters
+        ----------
+        groups
+            How many groups of equal size, from low risk to high.
+        **figure_kwargs
+            For Matplotlib's figure, such as `figsize`.
+
+        Returns
+        -------
+        arviz_plots.PlotCollection
+            On Matplotlib, with a panel for each event.
+        """
         return plots.plot_calibration(self.calibration(groups), self._title(), figure_kwargs)

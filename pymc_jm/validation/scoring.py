@@ -45,6 +45,12 @@ def assess(
     Returns
     -------
     Assessment
+        The risks and outcomes, with methods for scores, ROC curves and calibration.
+
+    Raises
+    ------
+    DataError
+        If a subject at risk lacks a value, a risk is no probability, or nobody is at risk.
     """
     check_window(landmark, horizon)
     if not (isinstance(end, pd.Series) and end.index.is_unique):

@@ -202,6 +202,7 @@ def hazard_ratio(
     reference: Any,
     times: ArrayLike | None,
     scenario: Mapping[str, Any],
+    extrapolate: bool = False,
 ) -> xr.DataArray:
     spec, posterior = built.for_result(idata).spec, idata["posterior"].to_dataset()
     spec.require("events", "A hazard ratio")
@@ -223,7 +224,7 @@ def hazard_ratio(
     like(variable.sample, np.array([reference]))
     values = _default_values(variable, reference, is_timed) if values is None else np.atleast_1d(values)
     times = _default_times(event, is_timed, len(values)) if times is None else times
-    times = spec.within_follow_up(times, "`times`")
+    times = spec.within_follow_up(times, "`times`", extrapolate, reads_hazards=False)
     held = {label: scenario.get(label, own.typical) for label, own in variables.items() if label != term}
 
     def terms(settings: Array, **changed: Any) -> Array:
@@ -253,7 +254,8 @@ def hazard_ratio(
     against = "per unit" if is_per_unit else f"against {_short(reference)}"
     attrs = {"event": name, "term": term, "against": against, "changes_over_time": int(is_timed)}
     attrs["at"] = ", ".join(f"{label} = {_short(held[label])}" for label in modifiers)
-    return xr.DataArray(ratios, coords, list(coords), "hazard_ratio", attrs)
+    result = xr.DataArray(ratios, coords, list(coords), "hazard_ratio", attrs)
+    return spec.marked(result.to_dataset())["hazard_ratio"] if extrapolate else result
 
 
 def _short(value: Any) -> str:

@@ -82,7 +82,8 @@ def build(visits: pd.DataFrame, subjects: pd.DataFrame, baseline: str = "spline"
 
 def _measures(people: People, slope: float, direct: float) -> dict[tuple[str, str, float], float]:
     when, cause = people.outcomes(slope, direct)
-    at_risk = len(when) - when.argsort().argsort()
+    at_risk = np.empty(len(when))
+    at_risk[when.argsort()] = np.arange(len(when), 0, -1)
     found = {}
     for t in TIMES:
         hazards = people.hazards(slope, direct, t)[:, when > t].mean(axis=1)

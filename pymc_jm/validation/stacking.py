@@ -81,6 +81,7 @@ def stack(assessments: Mapping[str, Assessment], metric: str = "brier") -> Stack
     Returns
     -------
     Stack
+        The models' weights, and an assessment of the stacked risks.
 
     Raises
     ------
@@ -89,8 +90,10 @@ def stack(assessments: Mapping[str, Assessment], metric: str = "brier") -> Stack
 
     Examples
     --------
-    >>> held_out = {name: m.cross_validate(landmark=5, horizon=8) for name, m in models.items()}
-    >>> jm.stack(held_out).weights
+    >>> by_age = {"death": "Surv(years, status == 'dead') ~ age"}
+    >>> rival = jm.JointModel(events=by_age, subjects=subjects, subject="id")
+    >>> task = {"landmark": 5, "horizon": 8, "folds": 2}
+    >>> stacked = jm.stack({"joint": model.cross_validate(**task), "age": rival.cross_validate(**task)})
     """
     check_choice("`metric`", metric, LOSSES)
     given = list(assessments.values()) if isinstance(assessments, Mapping) else []

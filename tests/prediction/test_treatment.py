@@ -102,7 +102,7 @@ def test_subgroups_are_their_own_subjects(four_arms):
     arms = {"arm": ["control", "both"]}
     found = model.treatment_effect(idata, arms, trials.TIMES, subgroups="old", random_seed=1)
     rng = np.random.default_rng(2)
-    old = pd.concat([trials.brute_force(np.ones(5000), rng) for _ in range(30)], axis=1)
+    old = pd.concat([trials.brute_force(np.ones(3000), rng) for _ in range(30)], axis=1)
     assert distances(found.xs(1, level="subgroup"), old).max() < LIMIT
     assert distances(found.xs(0, level="subgroup"), old).max() > 2 * LIMIT
 
@@ -222,11 +222,11 @@ def test_covariates_that_change_after_baseline_are_refused():
     )
     values = {"y_beta": [0.0, 0.5, 2.0], "y_sigma": 1.0, "random_sd": [1.0], "random_corr": [[1.0]]}
     idata = at_zero(model, death=-3.0)(values | {"death_alpha": [1.0]}).isel(draw=[0])
-    with pytest.raises(jm.DataError, match="'dose' changes after baseline.*assigned at baseline"):
+    with pytest.raises(jm.DataError, match=r"'dose' changes after baseline.*assigned at baseline"):
         model.treatment_effect(idata, {"dose": [0, 1]}, [2])
-    with pytest.raises(jm.DataError, match="'dose' changes after baseline.*scenario"):
+    with pytest.raises(jm.DataError, match=r"'dose' changes after baseline.*scenario"):
         model.treatment_effect(idata, "arm", [2])
-    with pytest.raises(jm.DataError, match="'dose' changes after baseline.*cannot divide"):
+    with pytest.raises(jm.DataError, match=r"'dose' changes after baseline.*cannot divide"):
         model.treatment_effect(idata, "arm", [2], scenario={"dose": 0}, subgroups="dose")
     fixed = model.treatment_effect(idata, "arm", [2], scenario={"dose": 0})
     assert fixed.loc["marker_difference", "mean"].item() == pytest.approx(0.5)

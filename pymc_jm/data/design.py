@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec
+from formulaic.parser.types import Factor
 from scipy.linalg import qr
 
 from pymc_jm.data.tables import Table
@@ -22,13 +23,15 @@ class Design:
     """The right side of a formula, with the levels, knots and scalings of the rows it first saw.
 
     `reach` holds further rows that B-splines' boundary knots must cover, and `splines` any
-    natural splines' bases that are already chosen.
+    natural splines' bases that are already chosen. For an outline, which has no rows to learn from,
+    `splines` holds all that the design had `frozen`, under its `key`.
     """
 
     def __init__(
         self, terms: str, rows: Table, splines: Mapping[str, dict], reach: pd.DataFrame | None = None
     ) -> None:
-        self.terms = terms
+        self.terms, self.key = terms, f"~ {terms}"
+        frozen = splines.get(self.key)
         self._columns = column_names(terms)
         tree = parse(terms)
         self.factors = {label(factor): factor for factor in factors_in(tree)}
@@ -36,11 +39,17 @@ class Design:
         for name, column in frame.select_dtypes("category").items():
             frame[name] = column.cat.remove_unused_categories()
         with evaluating(terms):
-            self.state: State = self._boundaries(frame, reach) | dict(splines)
+            self.state: State = (
+                frozen["state"] if frozen else self._boundaries(frame, reach) | dict(splines)
+            )
             values = self._values(frame, self.state)
             formula = Formula(added((sign, _by_label(term)) for sign, term in summands(tree)))
-            self._refuse_oversized(formula, values)
             spec = ModelSpec(formula=formula, output="numpy", na_action="ignore")
+            if frozen:
+                for name, levels in frozen["levels"].items():
+                    spec.encoder_state[name] = Factor.Kind.CATEGORICAL, {"categories": levels}
+            else:
+                self._refuse_oversized(formula, values)
             fitted = spec.get_model_matrix(_no_columns(frame), context=values)
         self.spec = fitted.model_spec
         self.matrix = np.asarray(fitted, dtype=float)
@@ -106,10 +115,19 @@ class Design:
             values = pd.factorize(values)[0]
         return np.asarray(values, float).reshape(len(frame), -1)
 
+    @property
+    def levels(self) -> dict[str, list[Any]]:
+        """Of each factor."""
+        return {name: s["categories"] for name, (_, s) in self.spec.encoder_state.items() if s}
+
+    @property
+    def frozen(self) -> dict[str, Any]:
+        """All that it took from the rows."""
+        return {"levels": self.levels, "state": self.state}
+
     def describe(self) -> dict[str, Any]:
-        levels = {name: s["categories"] for name, (_, s) in self.spec.encoder_state.items() if s}
         transforms = {call: kept for call, kept in self.state.items() if call[:3] != "ns("}
-        return {"columns": self.labels, "levels": levels, "transforms": transforms}
+        return {"columns": self.labels, "levels": self.levels, "transforms": transforms}
 
 
 def _by_label(term: Tree) -> Tree:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_jm.data.design import Design
 from pymc_jm.data.follow_up import ROUNDING
+from pymc_jm.data.outline import Outline
 from pymc_jm.data.process import entry_times, event_process
 from pymc_jm.data.reading import Tables, check_labels, read_cohort
 from pymc_jm.data.tables import joined_by_marker
@@ -52,7 +54,16 @@ def _subject_column(formulas: Sequence[Formula], subject: str | None) -> str:
 class Specification:
     """`chosen` is a stored result's `choices`, which take the place of the defaults.
 
-    `refinement` multiplies the nodes of every hazard integral.
+    An `outline` takes the place of the tables, and gives a specification that can only predict.
+
+    Attributes
+    ----------
+    refinement
+        It multiplies the nodes of every hazard integral.
+    tables, seen
+        The fitted tables, named as in an `Outline`; and their values, or else the outline's examples.
+    time_zero
+        The first time of which the model speaks.
     """
 
     def __init__(
@@ -68,6 +79,7 @@ class Specification:
         after_follow_up: str,
         effects_at: str,
         chosen: Mapping[str, Any],
+        outline: Outline | None = None,
     ) -> None:
         self.refinement = 1
         submodels = chosen.get("submodels", {})
@@ -85,7 +97,7 @@ class Specification:
 
         intervals = {name: e.data for name, e in event_options.items() if e.data is not None}
         by_marker = visits.values() if isinstance(visits, Mapping) else [visits]
-        every = *by_marker, subjects, *intervals.values()
+        every = outline.tables.values() if outline else [*by_marker, subjects, *intervals.values()]
         columns = [str(column) for table in every for column in getattr(table, "columns", [])]
         kinds = {name: kind.options for name, kind in ASSOCIATIONS.items()}
         marker_formulas = {name: parse_marker(m, columns) for name, m in marker_options.items()}
@@ -107,16 +119,24 @@ class Specification:
 
         if isinstance(visits, Mapping):
             visits = joined_by_marker(visits, marker_options, self.subject)
-        elif visits is None and needs_visits:
+        elif visits is None and needs_visits and not outline:
             raise DataError("`visits` must be a pandas or Polars DataFrame, not None.")
         if time is None:  # then no term may take a column for it
             time = "time" if all("time" not in f.predictors for f in formulas) else "follow-up time"
         expressions = [text for formula in formulas for text in formula.expressions]
-        tables = Tables(visits, subjects, intervals, self.subject, tested_for_missing(expressions))
-        check_labels(expressions, tables.raw.values())
-        self.cohort, spells, self.late_visits = read_cohort(
-            marker_formulas.values(), process, tables, time, drop_late=after_follow_up == "drop"
-        )
+        optional = tested_for_missing(expressions)
+        if outline:
+            self.cohort = outline.cohort(time, optional)
+            spells = {name: outline.spells(name, optional) for name in event_formulas}
+        else:
+            tables = Tables(visits, subjects, intervals, self.subject, optional)
+            check_labels(expressions, tables.raw.values())
+            self.cohort, spells, self.late_visits = read_cohort(
+                marker_formulas.values(), process, tables, time, drop_late=after_follow_up == "drop"
+            )
+        self.tables = {"subjects": self.cohort.subjects, "visits": self.cohort.visits}
+        self.tables |= {f"{name} data": own.rows for name, own in spells.items()}
+        self.seen = outline.tables if outline else {name: t.frame for name, t in self.tables.items()}
         self.ids = self.cohort.subjects.ids
         self.entry = entry_times(spells, len(self.ids))
         if "grouping" in chosen:
@@ -127,11 +147,13 @@ class Specification:
         spells = self.process.competing_throughout(spells, len(self.ids))
         spells = self.grouping.applied(spells, len(self.ids))
 
-        is_delayed = any(own.start[own.is_first].any() for own in spells.values())
+        is_delayed = bool(outline) or any(own.start[own.is_first].any() for own in spells.values())
         has_effects = any(side.random for formula in formulas for side in formula.sides)
         self.from_origin = effects_at == "origin" and is_delayed and has_effects
+        first_entry = outline.time_zero if outline else float(self.entry.min())
+        self.time_zero = 0.0 if self.from_origin else first_entry
         clustered = [term for formula in formulas for side in formula.sides for term in side.clustered]
-        self.clusters = Clusters(clustered, self.cohort)
+        self.clusters = Clusters(clustered, self.cohort, chosen.get("clusters", ()))
 
         self.markers: dict[str, MarkerModel] = {}
         self.effect_labels: list[str] = []
@@ -167,9 +189,10 @@ class Specification:
         return {"submodels": submodels, "grouping": asdict(self.grouping)}
 
     @property
-    def time_zero(self) -> float:
-        """The first time of which the model speaks."""
-        return 0.0 if self.from_origin else float(self.entry.min())
+    def designs(self) -> dict[str, list[Design]]:
+        """All of them, by the name of the submodel whose `choices` they read."""
+        parts = [part for marker in self.markers.values() for part in (marker.mean, *marker.predictors)]
+        return {part.name: part.designs for part in (*parts, *self.events.values())}
 
     @property
     def factor_columns(self) -> set[str]:

@@ -162,7 +162,7 @@ class NewTables(Tables):
         events = self.spec.events.values()
         spells = {e.name: e.kind.read(self._rows(e, e.formula.outcome)) for e in events}
         for name, own in spells.items():
-            fitted = self.spec.events[name].spells.rows.frame
+            fitted = self.spec.seen[f"{name} data"]
             for column, labels in own.rows.frame.select_dtypes("category").items():
                 known = fitted[column].unique().tolist()
                 if not labels.isin(known).all():
@@ -176,7 +176,7 @@ class NewTables(Tables):
         return spells, self.spec.process.end_of_follow_up(spells, self._subjects([]))
 
     def _visits(self, landmark: np.ndarray) -> Table:
-        fitted = self.spec.cohort.visits.frame
+        fitted = self.spec.seen["visits"]
         time = self.spec.cohort.time
         table = self.raw.get("visits")
         columns = [column for column in fitted if column != MARKER]
@@ -197,7 +197,7 @@ class NewTables(Tables):
         """Every subject's rows up to its landmark. The outcome columns need not exist."""
         spec = self.spec
         subjects = self._subjects(list(spec.cohort.subjects.frame))
-        warn_if_far_outside(subjects, spec.cohort.subjects.frame)
+        warn_if_far_outside(subjects, spec.seen["subjects"])
         spells = {name: self._known_spells(event, landmark) for name, event in spec.events.items()}
         spec.process.check_paths(spells, subjects)
         cohort = Cohort(subjects, self._visits(landmark), spec.cohort.time, landmark)
@@ -216,7 +216,7 @@ class NewTables(Tables):
         own = Spells(rows, start, stop, np.zeros(len(start), dtype=bool)).in_order()
         own = own[own.start <= landmark[own.subject]]
         own.rows.require(covariates)
-        warn_if_far_outside(own.rows, event.spells.rows.frame[covariates])
+        warn_if_far_outside(own.rows, self.spec.seen[f"{name} data"][covariates])
         is_wrong = (own.start > own.stop) | ~own.is_last & ~(own.stop <= np.roll(own.start, -1))
         own.rows.refuse(is_wrong, f"The intervals of {name!r} overlap or lack an end", "Correct them.")
         if status and (is_over := own.stop <= landmark[own.subject]).any():

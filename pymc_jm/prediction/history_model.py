@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pymc_jm.model.built import BuiltModel
 from pymc_jm.model.extension import copy_additions, named_inputs, subject_variables
 from pymc_jm.model.priors import shared
+from pymc_jm.model.specification import Specification
 from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_terms
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.random_effects import EffectSampler, Values
@@ -27,18 +28,21 @@ def parameter_names(built: BuiltModel) -> list[str]:
 class HistoryModel:
     """The parameters have no priors here, since they are only ever set to posterior draws.
 
-    The model starts at the `example` of their values, with the data of the `first` histories.
+    The model starts at the `example` of their values, with the data of the `first` histories. It
+    takes over whatever the user added to the effects of a `built` model.
     """
 
-    def __init__(self, built: BuiltModel, example: Values, first: Histories) -> None:
-        self._spec = spec = built.spec
+    def __init__(
+        self, spec: Specification, example: Values, first: Histories, built: BuiltModel | None = None
+    ) -> None:
+        self._spec = spec
         self._data = {name: shared(name, arrays) for name, arrays in self._arrays(first, True).items()}
         with pm.Model(coords={"effect": spec.effect_labels}, model=None) as self._model:
             self._model.add_coord("subject", length=len(first.ids))
             values = {
                 name: pm.Flat(name, shape=value.shape, initval=value)
                 for name, value in example.items()
-                if name in built.own_names
+                if built is None or name in built.own_names
             }
             factor = values[spec.random_sd.name][:, None] * pt.linalg.cholesky(
                 values[spec.random_corr.name]
@@ -51,8 +55,9 @@ class HistoryModel:
                 pm.Potential(marker.likelihood_name, marker_terms(marker, values, b, self._data[name]))
             for name, terms in event_terms(spec, values, b, self._data).items():
                 pm.Potential(spec.events[name].likelihood_name, terms)
-        added = named_inputs(built.pymc, built.own_names, built.added_to_effects)
-        copy_additions(built.pymc, set(added) - built.own_names, self._model)
+        if built:
+            added = named_inputs(built.pymc, built.own_names, built.added_to_effects)
+            copy_additions(built.pymc, set(added) - built.own_names, self._model)
         self._sampler = EffectSampler(self._model, subject_variables(self._model))
 
     def _arrays(self, histories: Histories, with_markers: bool) -> dict[str, dict[str, np.ndarray]]:

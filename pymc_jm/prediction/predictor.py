@@ -14,6 +14,7 @@ from pymc_jm.errors import DataError, ModelError
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.built import BuiltModel
 from pymc_jm.model.extension import treats_subjects_alike
+from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.halving import balanced, copies_of
 from pymc_jm.prediction.histories import Histories, NewTables, landmarks
 from pymc_jm.prediction.history_model import HistoryModel, parameter_names
@@ -75,14 +76,27 @@ class Predictor:
         progressbar: bool,
         extrapolate: bool = False,
     ) -> None:
-        self.extrapolate = extrapolate
         self.built = built = built.for_result(idata)
-        self.spec = built.spec
-        self.posterior = thinned(idata["posterior"].to_dataset(), parameter_names(built), draws)
-        self.draws = as_values(self.posterior)
+        posterior = thinned(idata["posterior"].to_dataset(), parameter_names(built), draws)
+        self._start(built.spec, posterior, random_seed, progressbar, extrapolate)
+        refine_for(built, idata)
+
+    def _start(
+        self,
+        spec: Specification,
+        posterior: xr.Dataset,
+        random_seed: Any,
+        progressbar: bool,
+        extrapolate: bool,
+    ) -> None:
+        self.spec, self.posterior, self.extrapolate = spec, posterior, extrapolate
+        self.draws = as_values(posterior)
         self.rng = np.random.default_rng(random_seed)
         self._progressbar = progressbar
-        refine_for(built, idata)
+
+    def _history_model(self, first: Histories) -> HistoryModel:
+        build = partial(HistoryModel, self.spec, self.draws[0], first, self.built)
+        return self.built.compiled("histories", build)
 
     @property
     def _tied_additions(self) -> list[str]:
@@ -124,7 +138,7 @@ class Predictor:
         if self._tied_additions:  # their data have rows for the whole cohort, so all must be drawn
             rows = positions(self.spec.ids, batch.ids)
             batch = Histories.fitted(self.spec)
-        model = self.built.compiled("histories", lambda: HistoryModel(self.built, self.draws[0], batch))
+        model = self._history_model(batch)
         return (b[rows] for b in model.draw_effects(batch, self.draws, self.rng, with_markers))
 
     def _steady_effects(self, batch: Histories, copies: int, steady: Features) -> Iterator[np.ndarray]:

@@ -50,7 +50,7 @@ class EventModel:
         self.kind = kind
         self.links = links
         self.likelihood_name = f"{name}_likelihood"
-        if not spells.happened.any():
+        if not (spells.happened.any() or cohort.is_outline):
             status = formula.status or formula.stop
             seen = {c: spells.rows.frame[c].unique().tolist()[:8] for c in column_names(status)}
             raise DataError(f"There are no events: `{status}` is never true, with values {seen}.")
@@ -60,17 +60,22 @@ class EventModel:
         at, source = self._stretches(cohort, spells)
         self.rows = rows = spells.rows[source].with_frame(self._frame(at, spells, source))
         self.ends_in_event = spells.happened[source] & (at.time == spells.stop[source])
-        reach = rows.frame.iloc[[0, 0]].assign(**{cohort.time: [0.0, cohort.last]})
+        reach = pd.concat(rows.frame[:1].assign(**{cohort.time: end}) for end in (0.0, cohort.last))
         splines = chosen.get("splines", {})
         self.design = Design(formula.terms.fixed, rows, splines, reach)
         self.clustered = ClusterEffects(name, formula.terms.clustered, rows, links.clusters, splines)
-        self._own_designs = [self.design, *self.clustered.designs]
-        self._time_terms = TimeTerms(self._own_designs, cohort.time, cohort.last)
-        self.strata = pd.Index(sorted(as_labels(rows.frame, formula.strata).unique()))
+        self.designs = [self.design, *self.clustered.designs]
+        self._time_terms = TimeTerms(self.designs, cohort.time, cohort.last)
+        self.strata = pd.Index(
+            chosen.get("strata") or sorted(as_labels(rows.frame, formula.strata).unique())
+        )
         if (count := len(self.strata)) > MAX_STRATA:
             raise DataError(f"{name!r} has {count} strata; at most {MAX_STRATA} are supported.")
         chosen = {**chosen, "centre": {**chosen.get("centre", {}), **options.centre}}
         spanned = spells.from_zero() if from_zero else spells.on_clock
+        if cohort.is_outline:  # the baseline needs only its span
+            knots = np.array(chosen["knots"])
+            spanned = Spells(rows, knots[:1], knots[-1:], np.ones(1, dtype=bool))
         strata = {f"{name}_stratum": self.strata} if formula.strata else {}
         self.baseline = BASELINES[options.baseline](name, spanned, options.knots, strata, chosen)
         self.nodes = options.nodes or self.baseline.default_nodes
@@ -83,8 +88,10 @@ class EventModel:
         self.alpha = Parameter(f"{name}_alpha", {f"{name}_association": [t.label for t in self.terms]})
         self.coefficients = [parameter for parameter in (self.gamma, self.alpha) if parameter.size]
         self._labels = [*self.gamma.labels, *self.alpha.labels]
-        self.centre = self._choose_centre(chosen["centre"])
-        self._refuse_confounded()
+        self.centre = chosen["centre"]
+        if not cohort.is_outline:
+            self.centre = self._choose_centre(self.centre)
+            self._refuse_confounded()
         self._lay_out_terms()
 
     def _lay_out_terms(self) -> None:
@@ -109,7 +116,7 @@ class EventModel:
     @property
     def choices(self) -> dict[str, Any]:
         own = {"knots": self.baseline.knots.tolist(), "centre": self.centre}
-        return own | {"splines": splines_of(self._own_designs)} | self.associations.choices
+        return own | {"splines": splines_of(self.designs)} | self.associations.choices
 
     @property
     def cohort_columns(self) -> list[str]:
@@ -255,7 +262,7 @@ class EventModel:
         def by_node(rows: np.ndarray) -> np.ndarray:
             return rows.T.reshape(rows.shape[1], *panels.times.shape)
 
-        own = np.hstack([cohort.accrued(d, frame, at.subject, held_at) for d in self._own_designs])
+        own = np.hstack([cohort.accrued(d, frame, at.subject, held_at) for d in self.designs])
         design, by_cluster = np.split(by_node(own), [len(self.design.labels)])
         designs = {feature: by_node(feature.design(at)) for feature in dict.fromkeys(self._linear)}
         members = self.links.clusters.membership(cohort, panels.stretch_subject)

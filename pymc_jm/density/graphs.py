@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.pytensorf import compile as compile_graph
-from pytensor.graph.basic import Apply
-from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, node_rewriter
+from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.basic import Split
+
+from pymc_jm.linking.program import Program
 
 type Point = dict[str, np.ndarray]
 
@@ -37,20 +35,6 @@ def merged(graphs: Sequence[TensorVariable]) -> list[TensorVariable]:
     )
 
 
-@node_rewriter([Split])
-def _slice_split(fgraph: FunctionGraph, node: Apply) -> list[TensorVariable] | None:
-    whole, sizes = node.inputs[0], [output.type.shape[0] for output in node.outputs]
-    if whole.ndim > 1 or None in sizes:
-        return None
-    ends = np.cumsum(sizes).tolist()
-    return [whole[end - size : end] for size, end in zip(sizes, ends, strict=True)]
-
-
-def sliced(graphs: Sequence[TensorVariable]) -> list[TensorVariable]:
-    """The same graphs, with slices for the splits in a join's gradient: numba's split is slow."""
-    return rewrite_graph(list(graphs), include=(), custom_rewrite=dfs_rewriter(_slice_split), clone=True)
-
-
 def substitute(
     graphs: Sequence[TensorVariable], replacements: Mapping[TensorVariable, TensorVariable]
 ) -> list[TensorVariable]:
@@ -60,15 +44,6 @@ def substitute(
         for old, new in replacements.items()
     }
     return graph_replace(list(graphs), typed, strict=False)
-
-
-def direct(function: Any) -> Callable[..., Any]:
-    """A compiled function less PyTensor's wrapper, which costs a fifth of a small model's call."""
-    jitted = getattr(function.vm, "jit_fn", None)
-    if jitted is None or function.maker.fgraph.update_mapping:
-        return function
-    shared = [container.storage for container in function.input_storage if container.implicit]
-    return lambda *inputs: jitted(*inputs, *[cell[0] for cell in shared])
 
 
 def interruptible[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -92,17 +67,9 @@ def interruptible[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 def point_function(
     model: pm.Model, outputs: Sequence[TensorVariable]
 ) -> Callable[[Point], list[np.ndarray]]:
-    """Evaluate graphs at a point in Python mode, which suits a few calls: nothing is compiled."""
-    with model:
-        function = compile_graph(
-            model.value_vars, list(outputs), mode="FAST_COMPILE", on_unused_input="ignore"
-        )
-
-    def evaluate(point: Point) -> list[np.ndarray]:
-        with np.errstate(all="ignore"):
-            return function(*(point[value.name] for value in model.value_vars))
-
-    return evaluate
+    """Graphs as a function of a point, for a few calls."""
+    program = Program(model, model.value_vars, outputs, simplifies=False)
+    return lambda point: program(*(np.asarray(point[value.name]) for value in model.value_vars))
 
 
 class Layout:

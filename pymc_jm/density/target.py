@@ -5,23 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import pymc as pm
-import pytensor
 from pymc.initial_point import make_initial_point_fn
-from pymc.pytensorf import compile as compile_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
-from pymc_jm.density.graphs import Point, depends_on, direct, point_function
+from pymc_jm.density.graphs import Point, depends_on, point_function
 from pymc_jm.density.scales import is_cholesky
 from pymc_jm.density.structure.subjects import Probe, find_subject_indices, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
+from pymc_jm.linking.program import Program
 from pymc_jm.ops.carry_kernels import carry, uncarry
 
 MAX_PARAMETERS = 2000
@@ -58,13 +56,6 @@ class State(NamedTuple):
     effects: Sequence[np.ndarray] = ()
 
 
-@contextmanager
-def _exact_arithmetic() -> Iterator[None]:
-    """With fast-math, fresh and cached machine code round differently, so workers would diverge."""
-    with pytensor.config.change_flags(numba__fastmath=False), np.errstate(all="ignore"):
-        yield
-
-
 class Target:
     """The conditional of some variables, and of the effects that they carry, given the rest."""
 
@@ -97,34 +88,22 @@ class Target:
         self.rest = self.others.pack(point)
         outputs = graph.outputs(with_gradients=needs_gradient or self.effects is not None)
         read = graph_inputs(outputs + (self.effects.rvs if self.effects else []))  # with their shapes
-        self._data = [v for v in read if isinstance(v, TensorSharedVariable)]
+        self._data = [
+            v for v in read if isinstance(v, TensorSharedVariable) and v not in graph.subject_indices
+        ]
+        self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
+        self._function = Program(model, graph.inputs, outputs, compile_kwargs)
+        self._locate = Program(model, self._located, graph.located, compile_kwargs)
         if self.effects:
             self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
             self._terms = point_function(model, [f.terms.ravel() for f in self.subject_factors])
+            self._indices = graph.subject_indices
             self._probed_data: list[tuple] | None = None
             self.follow_data()
 
-        options = {"on_unused_input": "ignore", "trust_input": True} | (compile_kwargs or {})
-        self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
-        # With no rest, there is usually no other step, and only a chain's start is located.
-        rarely = {} if selection or self.others.size or not self.own.size else {"mode": "FAST_COMPILE"}
-        with model, _exact_arithmetic():
-            self._function = compile_graph(graph.inputs, outputs, **options)
-            self._call = direct(self._function)
-            self._locate = compile_graph(self._located, graph.located, **options | rarely)
-            # numba compiles at the first call. Making it here lets forked workers inherit the code.
+        # Kernels are loaded at the first call. Making it here lets forked workers inherit them.
+        with np.errstate(all="ignore"):
             self.read(point)
-
-    def __getstate__(self) -> dict[str, Any]:
-        functions = cloudpickle.dumps((self._function, self._locate))
-        return self.__dict__ | {"_function": functions, "_call": None, "_locate": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        with _exact_arithmetic():
-            self._function, self._locate = cloudpickle.loads(state["_function"])
-            self._call = direct(self._function)
-            self.read(self.origin)
 
     def _refuse_oversized(self, rvs: Sequence[TensorVariable], point: Point) -> None:
         sizes = {rv.name: point[self.model.rvs_to_values[rv].name].size for rv in rvs}
@@ -151,6 +130,8 @@ class Target:
         if self._probed_data is not None:
             self.origin = self._initial_point(0)
         assert self.effects
+        self._function.forget()
+        self._locate.forget()
         self._probed_data = []  # so that data which are refused below are refused again
         probes = random_probes(self.model, self.effects.values, self.origin)
         self._probed_indices = find_subject_indices(
@@ -160,9 +141,22 @@ class Target:
         self.reset()
         self._probed_data = data
 
+    @property
+    def subject_indices(self) -> list[np.ndarray]:
+        """For each of the subjects' factors, whose each term is."""
+        return [index.get_value(borrow=True) for index in self._indices]
+
+    @subject_indices.setter
+    def subject_indices(self, indices: list[np.ndarray]) -> None:
+        for variable, index in zip(self._indices, indices, strict=True):
+            if not np.array_equal(
+                variable.get_value(borrow=True), index
+            ):  # a change means linking again
+                variable.set_value(index)
+
     def reset(self) -> None:
         """Forget all that a chain or a search has learnt."""
-        self.subject_indices = [index.copy() for index in self._probed_indices]
+        self.subject_indices = self._probed_indices
         self.weights = np.ones(self.shape[1] + 1)  # of each subject, then of the terms of nobody
         self._included = np.ones(len(self.subject_indices))
         self.approximation = self.identity()
@@ -198,12 +192,10 @@ class Target:
 
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
         if u is None:
-            density, jacobian, *outputs = self._call(x, self.rest)
-            return State(x, None, float(density), float(jacobian), *outputs)
+            density, jacobian, *outputs = self._function(x, self.rest)
+            return State(x, None, float(density), float(jacobian), *outputs)  # type: ignore[arg-type]
         weighting = (self._included, self.weights) if self._is_weighted else ()
-        density, jacobian, *outputs = self._call(
-            x, u, self.rest, *self.approximation, *self.subject_indices, *weighting
-        )
+        density, jacobian, *outputs = self._function(x, u, self.rest, *self.approximation, *weighting)
         return State._make(
             [x, u, float(density), float(jacobian), *outputs[:7], outputs[7:11], outputs[11:]]
         )

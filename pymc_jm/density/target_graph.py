@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
@@ -18,7 +19,7 @@ from pymc_jm.density.factors import (
     summands,
     transform_jacobian,
 )
-from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, sliced, substitute
+from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, substitute
 from pymc_jm.density.scales import coordinates
 from pymc_jm.density.structure.loadings import find_loading
 from pymc_jm.density.structure.products import find_products
@@ -50,7 +51,7 @@ class _Sums:
 
 
 class TargetGraph:
-    """Inputs and outputs for a function of (x, u, rest, approximation, subject indices).
+    """Inputs and outputs for a function of (x, u, rest, approximation).
 
     x holds the step's own variables on its scale, u the carried effects, and rest every other
     variable that the conditional depends on.
@@ -68,6 +69,7 @@ class TargetGraph:
         selection: Selection | None,
     ) -> None:
         self.effects, self._selection = effects, selection
+        self.subject_indices: list[TensorVariable] = []
         own = [model.rvs_to_values[rv] for rv in rvs]
         moving = own + (effects.values if effects else [])
         self.factors = selection.factors if selection else conditional_factors(model, moving)
@@ -156,8 +158,8 @@ class TargetGraph:
         anchor, followed = pt.dvector("anchor"), pt.lvector("followed")
         arrays = [pt.dvector("prior"), pt.fmatrix("slopes"), pt.dtensor3("curvature")]
         arrays += [pt.dmatrix("gradient"), pt.dmatrix("centre")]
-        indices = [pt.lvector(f"subject_index_{k}") for k in range(len(subject_terms))]
-        self.context = [anchor, followed, *arrays, *indices]
+        self.subject_indices = [pytensor.shared(np.zeros(0, np.int64)) for _ in subject_terms]
+        self.context = [anchor, followed, *arrays]
         inputs = loading(self.x, self.u)
         z, log_det, root, mean, *_ = Carry()(*inputs, self.u, self.rest_input, anchor, followed, *arrays)
 
@@ -166,7 +168,7 @@ class TargetGraph:
         log_scale = _total([p.log_scale for p in effects.parts if p.log_scale is not None])
         by_subject = pt.concatenate([prior, [0.0]])  # the last place is for terms of nobody
         weights, included = pt.dvector("weights"), pt.dvector("included")
-        for k, (term, index) in enumerate(zip(subject_terms, indices, strict=True)):
+        for k, (term, index) in enumerate(zip(subject_terms, self.subject_indices, strict=True)):
             by_subject = by_subject[index].inc(term.ravel() * (included[k] if self._selection else 1))
         effect_jacobian = pt.zeros_like(prior)
         for jacobian in jacobians:
@@ -196,7 +198,7 @@ class TargetGraph:
         """The fields of a `State`, from the log-density on."""
         outputs = rewrite_pregrad(self._outputs)
         outputs[3:3] = self._gradients(outputs[0]) if with_gradients else []
-        return substitute(sliced(outputs), self._pieces)
+        return substitute(outputs, self._pieces)
 
     def _gradients(self, density: TensorVariable) -> list[TensorVariable]:
         """With respect to x and, where effects are carried, u."""

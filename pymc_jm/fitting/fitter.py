@@ -61,12 +61,7 @@ class Fitter:
         """One compiled trace for all chains and fits, where PyMC would compile one for each."""
         if unknown := set(names) - {variable.name for variable in self.model.unobserved_RVs}:
             raise ResultError(f"`var_names` has {sorted(unknown)}, which the model does not.")
-
-        def build() -> NDArray:
-            variables = self.model.replace_rvs_by_values([self.model[name] for name in names])
-            return ReusableTrace(model=self.model, vars=variables)
-
-        return self._cached(tuple(names), build)
+        return self._cached(tuple(names), lambda: ReusableTrace(self.model, names))
 
     def default_names(self, chains: int, draws: int, tune: int | None = None) -> list[str]:
         total_draws = _with_warm_up(chains, draws, tune)

@@ -1,6 +1,6 @@
 """One call of `pm.sample`, followed draw by draw so that an interrupt loses nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,11 @@ from pymc.backends import NDArray, _ZarrTraceBase
 from pymc.backends.base import MultiTrace
 from threadpoolctl import threadpool_limits
 
-from pymc_jm.density.graphs import direct, interruptible
+from pymc_jm.density.graphs import interruptible, plain
 from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.runs import cut, largest_block, length, provenance, with_draws
 from pymc_jm.interrupts import HeldInterrupts
+from pymc_jm.linking.program import Program
 
 type Callback = Callable[..., None]
 
@@ -23,9 +24,18 @@ NO_DRAWS = "Not enough samples to build a trace."  # PyMC's answer to an interru
 class ReusableTrace(NDArray):
     """PyMC copies a given trace for each chain. NDArray's shallow copies would share their draws."""
 
+    def __init__(self, model: pm.Model, names: Sequence[str]) -> None:
+        variables = model.replace_rvs_by_values([model[name] for name in names])
+        program = Program(model, model.value_vars, [plain(variable) for variable in variables])
+        values = list(zip(names, program(*model.initial_point(0).values()), strict=True))
+        shapes, dtypes = (
+            {name: getattr(x, field) for name, x in values} for field in ("shape", "dtype")
+        )
+        super().__init__(model=model, vars=variables, fn=program, var_shapes=shapes, var_dtypes=dtypes)
+
     def __copy__(self) -> NDArray:
         shapes = {"var_shapes": self.var_shapes, "var_dtypes": self.var_dtypes}
-        return NDArray(model=self.model, vars=self.vars, fn=interruptible(direct(self.fn)), **shapes)
+        return NDArray(model=self.model, vars=self.vars, fn=interruptible(self.fn), **shapes)
 
 
 def stretch(trace: NDArray, start: int, attrs: dict[str, Any]) -> xr.DataTree:

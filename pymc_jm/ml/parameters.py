@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.pytensorf import compile as compile_graph
 from pytensor.tensor import TensorVariable
 from scipy.linalg import qr
 
@@ -13,6 +12,7 @@ from pymc_jm.density.graphs import Point, plain
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import ModelError
 from pymc_jm.labels import element_labels
+from pymc_jm.linking.program import Program
 from pymc_jm.ml.classification import parameters_of
 
 type Values = dict[str, np.ndarray]
@@ -34,11 +34,8 @@ class Parameters:
         self.reported = own + derived
         self._shown = self.rvs + derived
         naturals = [plain(graph) for graph in model.replace_rvs_by_values(self._shown)]
-        with model:
-            self._natural = compile_graph(self._values, naturals, on_unused_input="ignore")
-            self._stored = compile_graph(
-                self.rvs, [stored_value(model, rv) for rv in self.rvs], accept_inplace=True
-            )
+        self._natural = Program(model, self._values, naturals)
+        self._stored = Program(model, self.rvs, [stored_value(model, rv) for rv in self.rvs])
         at_origin = self.natural(target.origin)
         self.labels = {v.name: _labels(model, v, at_origin[v.name].shape) for v in self._shown}
 
@@ -56,7 +53,7 @@ class Parameters:
         return np.concatenate([values[variable.name].ravel() for variable in self.reported])
 
     def point(self, values: Mapping[str, np.ndarray]) -> Point:
-        stored = self._stored(*(values[rv.name] for rv in self.rvs))
+        stored = self._stored(*(np.asarray(values[rv.name]) for rv in self.rvs))
         return self.target.origin | {v.name: x for v, x in zip(self._values, stored, strict=True)}
 
     def overridden(self, given: Mapping[str, Any]) -> tuple[Values, list[str]]:

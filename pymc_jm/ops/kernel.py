@@ -21,7 +21,7 @@ type Variables = Sequence[Variable]
 type Shapes = Sequence[tuple[int | None, ...]]
 
 
-class _Jitted(Op):
+class Jitted(Op):
     function: Any  # returns new float64 arrays
 
     def shapes(self, *inputs: Any) -> Shapes:
@@ -42,7 +42,7 @@ class _Jitted(Op):
             storage[0] = result
 
 
-class Kernel(_Jitted):
+class Kernel(Jitted):
     """Its `gradient` takes the leading outputs' cotangents, the leading inputs, and the `context`."""
 
     __props__ = ()
@@ -73,7 +73,7 @@ class Kernel(_Jitted):
         return node.outputs + [disconnected_type() for _ in inputs[count:]]
 
 
-class Gradient(_Jitted):
+class Gradient(Jitted):
     __props__ = ("kernel",)
 
     def __init__(self, kernel: Kernel) -> None:
@@ -88,7 +88,7 @@ class Gradient(_Jitted):
         return [x.type.shape for x in inputs[bars : bars + count]]
 
 
-@register_funcify_default_op_cache_key(_Jitted)
-def _jitted(op: _Jitted, **_: Any) -> tuple[Callable, int]:
+@register_funcify_default_op_cache_key(Jitted)
+def _jitted(op: Jitted, **_: Any) -> tuple[Callable, int]:
     # PyTensor's cache key ignores the function's body.
     return op.function, int(fingerprint(op.function.py_func), 16)

@@ -9,7 +9,6 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
-from pymc.pytensorf import compile as compile_graph
 from rich.progress import track
 from threadpoolctl import threadpool_limits
 
@@ -18,6 +17,7 @@ from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.graphs import Point, plain, point_function
 from pymc_jm.density.target import State, Target
 from pymc_jm.errors import DataError, ModelError, ResultError
+from pymc_jm.linking.program import Program
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.ml.integration.cover import as_function_of_u, climb, distinct, search_modes
 from pymc_jm.ml.integration.quadrature import Mixture
@@ -169,8 +169,7 @@ class EffectSampler:
         self.parameters = [rv.name for rv in self._rvs]
         self._transformed = [rv for rv in self._rvs if model.rvs_to_transforms[rv]]
         stored = [stored_value(model, rv) for rv in self._transformed]
-        options = {"mode": "FAST_COMPILE", "on_unused_input": "ignore", "allow_input_downcast": True}
-        self._stored = compile_graph(self._rvs, stored, accept_inplace=True, **options)
+        self._stored = Program(model, self._rvs, stored)
         naturals = model.replace_rvs_by_values(self._rvs + self._effects.rvs)
         self._natural = point_function(model, [plain(graph) for graph in naturals])
         self._has_plain_effects = not any(model.rvs_to_transforms[rv] for rv in self._effects.rvs)

@@ -1,0 +1,134 @@
+"""Recorded steps, given their memory and made ready to run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, count, product
+
+import numpy as np
+
+from pymc_jm.linking.interpreter import CHUNK, OPERANDS, WIDTH, Operation, run
+from pymc_jm.linking.pointers import ARGUMENT_WORDS, RESULT_WORDS, array_address
+from pymc_jm.linking.recorder import KernelCall, Loop, PythonStep, Recorder, Step, Value, shape_of
+from pymc_jm.linking.strided import Slot, Strided, loops
+
+UNUSED = 0, 0, 0, 1  # an operand that looks side by side, and so is never copied
+
+
+class Tape:
+    """A function of arrays of fixed shapes. It reads them in place, and returns new float64 arrays."""
+
+    def __init__(
+        self, recorder: Recorder, inputs: Sequence[Slot], dtypes: Sequence[str], outputs: Sequence[Value]
+    ) -> None:
+        shapes = list(map(shape_of, outputs))
+        ends = list(accumulate((int(np.prod(shape)) for shape in shapes), initial=0))
+        self._size = ends[-1]
+        self._parts = [(slice(*ends[k : k + 2]), shape) for k, shape in enumerate(shapes)]
+        block = Slot(self._size)  # one allocation for all outputs
+        for start, shape, output in zip(ends, shapes, outputs, strict=False):
+            recorder.loop(Operation.COPY, Strided.packed(block, shape)._replace(start=start), output)
+
+        # In the table of addresses. Each slot's next place is for its owner, if a kernel made it.
+        self._places: dict[Slot, int] = defaultdict(count(2 * len(inputs) + 2, 2).__next__)
+        self._places.update((slot, 2 * k) for k, slot in enumerate([*inputs, block]))
+        self._memory: dict[Slot, np.ndarray] = {}
+        self._words: list[np.ndarray] = []
+        self._rows: list[list[int]] = []
+        self._pauses: list[partial] = []
+        self._assemble(_needed(recorder.steps, block))
+
+        self._code = np.array(self._rows, dtype=np.int64)
+        self._addresses = np.zeros(2 * len(self._places), dtype=np.int64)
+        for slot in self._places.keys() & self._memory.keys():
+            self._addresses[self._places[slot]] = self._memory[slot].ctypes.data
+        self._spare = np.zeros(RESULT_WORDS + 3 * CHUNK)
+        self._start, *self._context = (x.ctypes.data for x in (self._code, self._addresses, self._spare))
+        self._dtypes = list(map(np.dtype, dtypes))
+        self._bound: list[np.ndarray | None] = [None] * len(inputs)
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        addresses, bound = self._addresses, self._bound
+        for k, array in enumerate(arrays):
+            if array is not bound[k]:
+                bound[k] = array = np.asarray(array, self._dtypes[k], "C")
+                addresses[2 * k] = array_address(array.ravel())
+        block = np.empty(self._size)
+        addresses[2 * len(arrays)] = array_address(block)
+        table, words = self._context
+        position = run(self._start, table, words)
+        if self._pauses:
+            with np.errstate(all="ignore"):
+                for pause in self._pauses:
+                    pause()
+                    position = run(position, table, words)
+        return [block[part].reshape(shape) for part, shape in self._parts]
+
+    def _assemble(self, steps: list[Step]) -> None:
+        """Memory is used again as soon as it is free, while it is still in the cache."""
+        last_use = {x.slot: step for step in steps for x in step.writes + step.reads}
+        free: dict[int, list[np.ndarray]] = defaultdict(list)
+        made_by_kernels: set[Slot] = set()
+        for step in steps:
+            slots = dict.fromkeys(x.slot for x in step.writes + step.reads)
+            for slot in slots:
+                if slot.constant is not None:
+                    self._memory[slot] = slot.constant
+                elif slot.scratch and slot not in self._memory:
+                    self._memory[slot] = (
+                        free[slot.size].pop() if free[slot.size] else np.zeros(slot.size)
+                    )
+            if isinstance(step, Loop):
+                self._add_loop(step)
+            elif isinstance(step, KernelCall):
+                self._add_call(step)
+                made_by_kernels.update(x.slot for x in step.writes)
+            else:
+                self._add_pause(step)
+            for slot in slots:
+                if last_use[slot] is step and slot.scratch:
+                    free[slot.size].append(self._memory[slot])
+                elif last_use[slot] is step and slot in made_by_kernels:
+                    self._add(Operation.RELEASE, 0, 0, self._places[slot])
+        self._add(Operation.PAUSE)
+
+    def _add(self, *numbers: int) -> None:
+        self._rows.append([*numbers, *[0] * (WIDTH - len(numbers))])
+
+    def _add_loop(self, loop: Loop) -> None:
+        """An instruction has two loops, so any more are unrolled."""
+        operands = loop.writes + loop.reads
+        *others, (rows, row_strides), (length, strides) = loops(operands)
+        for index in product(*(range(n) for n, _ in others)):
+            columns: list[int] = []
+            for k, x in enumerate(operands):
+                start = x.start + sum(i * steps[k] for i, (_, steps) in zip(index, others, strict=True))
+                columns += self._places[x.slot], start, row_strides[k], strides[k]
+            self._add(loop.operation, rows, length, *columns, *UNUSED * (OPERANDS - len(operands)))
+
+    def _add_call(self, call: KernelCall) -> None:
+        words = np.zeros(ARGUMENT_WORDS, dtype=np.int64)
+        self._words.append(words)
+        first, place = words.ctypes.data, 0
+        for x, own in zip(call.reads, call.arguments, strict=True):
+            words[place : place + len(own)] = own
+            self._add(Operation.ARGUMENT, first + 8 * place, 0, self._places[x.slot], x.start)
+            place += len(own)
+        self._add(Operation.CALL, first, call.address)
+        for x, place in zip(call.writes, accumulate(map(len, call.results), initial=0), strict=False):
+            self._add(Operation.RESULT, place, 0, self._places[x.slot])
+
+    def _add_pause(self, step: PythonStep) -> None:
+        arrays = [x.within(self._memory[x.slot]) for x in step.reads + step.writes]
+        self._pauses.append(partial(step.function, *arrays))
+        self._add(Operation.PAUSE)
+
+
+def _needed(steps: list[Step], block: Slot) -> list[Step]:
+    """Those that lead to the outputs."""
+    wanted, kept = {block}, []
+    for step in reversed(steps):
+        if any(x.slot in wanted for x in step.writes):
+            wanted.update(x.slot for x in step.reads)
+            kept.append(step)
+    return kept[::-1]

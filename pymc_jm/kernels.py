@@ -52,7 +52,24 @@ def _shaped(value: Any, *shape: int) -> TensorVariable:
 
 
 class GaussianMarker:
-    """y ~ N(x @ beta + z @ b[subject], sigma^2), at a cost that does not grow with the visits."""
+    """y ~ N(x @ beta + z @ b[subject], sigma^2), at a cost that does not grow with the visits.
+
+    Parameters
+    ----------
+    y
+        The measurements.
+    x, z
+        The fixed and random effects' designs, with a row for each measurement.
+    subject
+        The position of each measurement's subject.
+    subjects
+        How many there are, counting any without measurements.
+
+    Raises
+    ------
+    DataError
+        If the rows do not match, or a value is missing or out of range.
+    """
 
     def __init__(
         self, y: ArrayLike, x: ArrayLike, z: ArrayLike, subject: ArrayLike, subjects: int
@@ -71,22 +88,44 @@ class GaussianMarker:
         self._sums = shared("marker", short.sums)
 
     def log_likelihood(self, beta: Any, b: Any, sigma: Any) -> TensorVariable:
-        """`b` is (subjects, columns of z).
+        """The measurements' log-likelihood.
+
+        Parameters
+        ----------
+        beta
+            One for each column of x.
+        b
+            As (subjects, columns of z).
+        sigma
+            The residual SD.
 
         Returns
         -------
         TensorVariable
-            The log-likelihood of each subject's measurements.
+            One term for each subject.
+
+        Raises
+        ------
+        DataError
+            If an argument has the wrong shape.
         """
         mean = linear_sums([_shaped(beta, self._fixed)], _shaped(b, *self._shape), self._design)
         return Gaussian().apply(mean, _shaped(sigma)[None], *self._sums.values())
 
 
 class RelativeRisk:
-    """An event time for each subject, at risk on (start, stop], with any log hazard.
+    """An event time for each subject, with any log hazard.
 
-    `baseline`, `knots`, `nodes` and `ties` are as for `jm.Event`. For new subjects, who need no
-    event, give the fitted `RelativeRisk` as the `baseline`: its knots, nodes and dates are then kept.
+    Parameters
+    ----------
+    stop, happened, start
+        Each subject is at risk on (start, stop], by default from 0, and has the event at `stop` if
+        `happened` is 1.
+    baseline
+        As for `jm.Event`. For new subjects, who need no event, give the fitted `RelativeRisk`: its
+        knots, nodes and dates are then kept.
+    knots, nodes, ties
+        As for `jm.Event`.
 
     Attributes
     ----------
@@ -94,6 +133,13 @@ class RelativeRisk:
         The number of the baseline's coefficients.
     times, subject
         Where the hazard is evaluated, as a (node, panel) array; and the subject of each panel.
+
+    Raises
+    ------
+    DataError
+        If the times are missing or out of order, or there is no event.
+    FormulaError
+        If an option is wrong.
     """
 
     def __init__(
@@ -153,16 +199,30 @@ class RelativeRisk:
         curve: Any = None,
         shape: Any = None,
     ) -> TensorVariable:
-        """For log h(t) = log h0(t) + level + slope t + curve.
+        """The outcomes' log-likelihood, for log h(t) = log h0(t) + level + slope t + curve.
 
-        `level` and `slope` have one value per subject, or one for all. `curve` has the shape of
-        `times`. A Weibull h0 is exp(log_baseline) shape t^(shape - 1), and a Gompertz h0 is
-        exp(log_baseline + shape t). A log-logistic or log-normal h0 has the median exp(-log_baseline).
+        Parameters
+        ----------
+        log_baseline
+            The baseline's `size` coefficients.
+        level, slope
+            One value per subject, or one for all.
+        curve
+            With the shape of `times`.
+        shape
+            A Weibull h0 is exp(log_baseline) shape t^(shape - 1), and a Gompertz h0 is
+            exp(log_baseline + shape t). A log-logistic or log-normal h0 has this shape, and the
+            median exp(-log_baseline).
 
         Returns
         -------
         TensorVariable
-            The log-likelihood of each subject's outcome.
+            One term for each subject.
+
+        Raises
+        ------
+        DataError
+            If an argument has the wrong shape, or `shape` does not go with the baseline.
         """
         baseline = self._baseline
         if (shape is None) == bool(baseline.shapes):

@@ -53,6 +53,13 @@ class MarginalLikelihood:
     subject_index
         By a factor's name, the subject position of each of its rows. The pointwise log-likelihood
         needs it for rows that no random effect changes, unless there is exactly one per subject.
+    model
+        By default, the model in context.
+
+    Raises
+    ------
+    ModelError
+        If a `Potential` is not classified, or a term couples subjects.
     """
 
     def __init__(
@@ -139,7 +146,7 @@ class MarginalLikelihood:
         max_iterations: int = MAX_ITERATIONS,
         random_seed: int | np.random.Generator | None = None,
     ) -> MLFit:
-        """Maximise the likelihood. Warns with `ConvergenceWarning` if the fit is not clean.
+        """Maximise the likelihood.
 
         Parameters
         ----------
@@ -149,10 +156,27 @@ class MarginalLikelihood:
             Natural values, by a variable's name or by an element's label, such as "alpha[1]".
         accelerate
             Whether EM extrapolates.
+        quadrature
+            The rule for the integrals over the random effects; by default it is chosen and checked.
+        max_iterations
+            The most that the search may take.
+        random_seed
+            For Monte Carlo EM.
 
         Returns
         -------
         MLFit
+            The estimates, their standard errors and the log-likelihood.
+
+        Raises
+        ------
+        ModelError
+            If an option, or a name in `start` or `fixed`, is wrong.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If the fit is not clean.
         """
         if method not in METHODS or max_iterations < 1:
             raise ModelError(f"`method` must be one of {METHODS}, and `max_iterations` positive.")
@@ -172,7 +196,14 @@ class MarginalLikelihood:
         return result
 
     def e_step(self, values: Mapping[str, ArrayLike], quadrature: Quadrature = AUTOMATIC) -> em.EStep:
-        """Each subject's posterior at these natural values; others are the model's initial values.
+        """Each subject's posterior at some values of the parameters.
+
+        Parameters
+        ----------
+        values
+            Natural values by name. Those left out are the model's initial values.
+        quadrature
+            The rule for the integrals over the random effects; by default it is chosen and checked.
 
         Returns
         -------
@@ -195,6 +226,13 @@ class MarginalLikelihood:
         self, expectation: em.EStep, fixed: Mapping[str, ArrayLike] | None = None
     ) -> dict[str, Any]:
         """The values that maximise the expected complete-data log-likelihood of an E-step.
+
+        Parameters
+        ----------
+        expectation
+            The result of `e_step`.
+        fixed
+            Natural values to hold, by name or label.
 
         Returns
         -------
@@ -219,14 +257,20 @@ class MarginalLikelihood:
 
         Parameters
         ----------
+        idata
+            A result of the model. Its posterior need not hold the random effects.
         given
             Likelihood factors to condition on. Given the markers, what is left is the event part.
             It ends in an extra entry of 0, so that `az.compare` refuses it beside a joint part.
+        quadrature
+            The rule for the integrals over the random effects; by default it is chosen and checked.
+        progressbar
+            Whether to show progress.
 
         Returns
         -------
         xarray.DataTree
-            `idata` itself.
+            `idata` itself. The new group's variable is over chain, draw and subject.
         """
         # ArviZ reads files lazily, and saving over one would destroy all that is still unread.
         idata.load().close()
@@ -267,13 +311,43 @@ def fit_ml(
     smoothing: Variables = (),
     subject_index: Mapping[str, ArrayLike] | None = None,
     model: pm.Model | None = None,
-    **fit_kwargs: Any,
+    method: str = "direct",
+    start: Mapping[str, ArrayLike] | None = None,
+    fixed: Mapping[str, ArrayLike] | None = None,
+    quadrature: Quadrature = AUTOMATIC,
+    accelerate: bool = True,
+    max_iterations: int = MAX_ITERATIONS,
+    random_seed: int | np.random.Generator | None = None,
 ) -> MLFit:
-    """Maximum likelihood for any model: short for `MarginalLikelihood(...).fit(**fit_kwargs)`.
+    """Maximum likelihood for any model: short for `MarginalLikelihood(...).fit(...)`.
+
+    Parameters
+    ----------
+    random_effects
+        As for `jm.steps`.
+    likelihood, priors, penalties, smoothing, subject_index, model
+        As for `MarginalLikelihood`.
+    method, start, fixed, quadrature, accelerate, max_iterations, random_seed
+        As for `MarginalLikelihood.fit`.
 
     Returns
     -------
     MLFit
+        The estimates, their standard errors and the log-likelihood.
+
+    Raises
+    ------
+    ModelError
+        If a `Potential` is not classified, a term couples subjects, or an option is wrong.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the fit is not clean.
+
+    Examples
+    --------
+    >>> table = jm.fit_ml("b", model=by_hand).estimates
     """
     marginal = MarginalLikelihood(
         random_effects,
@@ -284,7 +358,15 @@ def fit_ml(
         subject_index=subject_index,
         model=model,
     )
-    return marginal.fit(**fit_kwargs)
+    return marginal.fit(
+        method,
+        start=start,
+        fixed=fixed,
+        quadrature=quadrature,
+        accelerate=accelerate,
+        max_iterations=max_iterations,
+        random_seed=random_seed,
+    )
 
 
 def compute_log_likelihood(
@@ -301,12 +383,28 @@ def compute_log_likelihood(
     quadrature: Quadrature = AUTOMATIC,
     progressbar: bool = True,
 ) -> xr.DataTree:
-    """Each subject's log-likelihood for any model, with the arguments of `MarginalLikelihood`.
+    """Each subject's log-likelihood for any model, with the random effects integrated out.
+
+    Parameters
+    ----------
+    idata
+        A result of the model. Its posterior need not hold the random effects.
+    random_effects
+        As for `jm.steps`.
+    likelihood, priors, penalties, smoothing, subject_index, model
+        As for `MarginalLikelihood`.
+    given, quadrature, progressbar
+        As for `MarginalLikelihood.compute_log_likelihood`.
 
     Returns
     -------
     xarray.DataTree
-        `idata` itself, with its `log_likelihood` group set.
+        `idata` itself, with a `log_likelihood` group over chain, draw and subject.
+
+    Raises
+    ------
+    ModelError
+        If a `Potential` is not classified, a term couples subjects, or an option is wrong.
     """
     marginal = MarginalLikelihood(
         random_effects,

@@ -84,10 +84,20 @@ class MLFit:
 
         Smoothed coefficients are integrated out, so the two fits may differ in their smoothing.
 
+        Parameters
+        ----------
+        null
+            The fit of the smaller model.
+
         Returns
         -------
         LikelihoodRatio
             The `statistic`, its `df` and the `p_value`.
+
+        Raises
+        ------
+        ResultError
+            If a fit is not clean, or `null` cannot be a special case of this one.
         """
         if problems := self.problems + null.problems:
             raise ResultError(f"The test needs two clean fits. {' '.join(problems)}")

@@ -66,12 +66,25 @@ def sample_random_effects(
     rounds
         Metropolis moves of each subject at each draw, tripled if any subject has several modes.
         Raise it if the effects' ESS is low.
+    random_seed
+        Makes the result repeatable.
+    progressbar
+        Whether to show progress.
 
     Returns
     -------
     xarray.DataTree
         A new result for `pm.compute_deterministics` and `pm.sample_posterior_predictive`. Its
         posterior has the fitted parameters and these subjects' effects.
+
+    Raises
+    ------
+    ModelError
+        If a variable with a row for each subject is not listed, or the model's data do not agree.
+    ResultError
+        If the posterior lacks a parameter, or has it in another shape.
+    DataError
+        If `draws` or `rounds` is not positive.
     """
     model = pm.modelcontext(model)
     if not (isinstance(rounds, int | np.integer) and rounds > 0):

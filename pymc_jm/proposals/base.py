@@ -18,18 +18,60 @@ class Proposal:
     step_size = math.nan  # recorded in the sampler statistics
 
     def draw(self, current: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A candidate, using no randomness but `rng`."""
+        """Suggest the next value.
+
+        Parameters
+        ----------
+        current
+            The present flat vector.
+        rng
+            The only randomness that it may use.
+
+        Returns
+        -------
+        numpy.ndarray
+            The candidate, of the same length.
+
+        Raises
+        ------
+        NotImplementedError
+            Unless a subclass defines it.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `draw`.")
 
     def log_density(self, candidate: np.ndarray, current: np.ndarray) -> float:
-        """log q(candidate | current), up to a constant."""
+        """The density of one suggestion.
+
+        Parameters
+        ----------
+        candidate, current
+            Flat vectors.
+
+        Returns
+        -------
+        float
+            log q(candidate | current), up to a constant.
+
+        Raises
+        ------
+        NotImplementedError
+            Unless a subclass defines it.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} has no density, so a given move has no ratio. Use a proposal "
             "that defines `log_density`, such as RandomWalk."
         )
 
     def tune(self, current: State, acceptance: float) -> None:
-        """Adapt after a warm-up move, which ended at `current.x`. Never called once draws are kept."""
+        """Adapt after a warm-up move. It is never called once draws are kept.
+
+        Parameters
+        ----------
+        current
+            The state in which the move ended, whose flat vector is `current.x`.
+        acceptance
+            The move's probability of being accepted.
+        """
 
     def learn(self, current: State) -> None:
         """Adapt more deeply as a window of the warm-up ends. Each is twice as long as the last."""

@@ -44,6 +44,16 @@ class Hamiltonian(Proposal):
 
     Warm-up tunes the step size to `target_accept`, and the curvature to its average along the
     accepted paths.
+
+    Parameters
+    ----------
+    target_accept
+        The acceptance rate that warm-up aims at.
+
+    Raises
+    ------
+    ModelError
+        If that is not between 0 and 1.
     """
 
     needs_gradient = True

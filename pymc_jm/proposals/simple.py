@@ -12,10 +12,20 @@ from pymc_jm.proposals.tuning import StepSize
 
 
 class RandomWalk(Proposal):
-    """Increments N(drift, scale^2); each may be a number or one per element.
+    """Increments N(drift, scale^2).
 
-    With `adapt`, warm-up stretches the increments, drift included, to the chain's covariance and
-    to an acceptance of 0.44 in one dimension and 0.234 in many (Roberts and Rosenthal, 2001).
+    Parameters
+    ----------
+    scale, drift
+        Each a number, or one per element.
+    adapt
+        Whether warm-up stretches the increments, drift included, to the chain's covariance and to
+        an acceptance of 0.44 in one dimension and 0.234 in many (Roberts and Rosenthal, 2001).
+
+    Raises
+    ------
+    ModelError
+        If `scale` is not positive, or either is not finite.
     """
 
     def __init__(self, scale: ArrayLike = 1.0, drift: ArrayLike = 0.0, *, adapt: bool = True) -> None:
@@ -70,10 +80,19 @@ class RandomWalk(Proposal):
 
 
 class Independence(Proposal):
-    """Candidates from one frozen SciPy distribution, such as `scipy.stats.t(4, 1.2, 0.1)`.
+    """Candidates from one distribution, whatever the current value.
 
-    It lies on the step's scale, and should have heavier tails than the posterior. A univariate
-    distribution serves each element independently.
+    Parameters
+    ----------
+    distribution
+        A frozen SciPy one, such as `scipy.stats.t(4, 1.2, 0.1)`. It lies on the step's scale, and
+        should have heavier tails than the posterior. A univariate one serves each element
+        independently.
+
+    Raises
+    ------
+    ModelError
+        If it has no `rvs` or `logpdf`.
     """
 
     def __init__(self, distribution: Any) -> None:

@@ -80,8 +80,23 @@ class MetropolisStep(BlockedStep):
     def ratio(self, current: Mapping[str, ArrayLike], candidate: Mapping[str, ArrayLike]) -> Ratio:
         """The terms of the acceptance ratio of a given move, with values on their natural scale.
 
-        `current` may also set other variables; those it leaves out take the model's initial
-        values. Carried effects go wherever the carry takes them.
+        Parameters
+        ----------
+        current
+            Values by name. It may also set other variables; those it leaves out take the model's
+            initial values.
+        candidate
+            New values of the step's variables. Carried effects go wherever the carry takes them.
+
+        Returns
+        -------
+        Ratio
+            Of numbers; or, for a step of the random effects, of arrays over subjects.
+
+        Raises
+        ------
+        ModelError
+            If `candidate` names a variable that the step does not move.
         """
         target, model = self.target, self.target.model
         moved = list(target.own.slots) or [value.name for value in self.vars]
@@ -189,6 +204,18 @@ class AssociationMetropolis(_ParameterStep):
         conditional of both, and its warm-up begins with a search for the mode.
     sweeps
         Moves per draw; None lets warm-up choose.
+    model
+        By default, the model in context.
+    compile_kwargs
+        For PyTensor, as in `pm.sample`.
+    blocked, rng
+        PyMC passes these to every step. The variables always move as one block, and `pm.sample`
+        seeds each chain.
+
+    Raises
+    ------
+    ModelError
+        If a variable is not a free one of the model, or the model cannot be sampled in this way.
     """
 
     name = "association_metropolis"
@@ -199,8 +226,29 @@ class AssociationMetropolis(_ParameterStep):
 class LogVarianceMetropolis(_ParameterStep):
     """Updates variances, SDs, precisions or an `LKJCholeskyCov`, preserving their full conditional.
 
-    The arguments are those of `AssociationMetropolis`, but a proposal that you give acts on the
-    log scale by default. For an `LKJCholeskyCov`, that logs the Cholesky factor's diagonal.
+    Parameters
+    ----------
+    vars
+        Free variables of the model, or their names.
+    proposal
+        One of `jm.proposals`; by default `Hamiltonian`.
+    scale
+        "natural", "log" or "unconstrained". By default a proposal that you give acts on the log
+        scale, which for an `LKJCholeskyCov` logs the Cholesky factor's diagonal.
+    carry, sweeps
+        As for `AssociationMetropolis`.
+    model
+        By default, the model in context.
+    compile_kwargs
+        For PyTensor, as in `pm.sample`.
+    blocked, rng
+        PyMC passes these to every step. The variables always move as one block, and `pm.sample`
+        seeds each chain.
+
+    Raises
+    ------
+    ModelError
+        If a variable is not a free one of the model, or the model cannot be sampled in this way.
     """
 
     name = "log_variance_metropolis"
@@ -211,7 +259,24 @@ class LogVarianceMetropolis(_ParameterStep):
 class RandomEffectsMetropolis(MetropolisStep):
     """Updates all subjects' effects at once, each accepted on its own against its conditional.
 
-    `vars` is one (subjects, effects) variable, or several with subjects on the first axis.
+    Parameters
+    ----------
+    vars
+        One (subjects, effects) variable, or several with subjects on the first axis.
+    sweeps
+        Moves per draw.
+    model
+        By default, the model in context.
+    compile_kwargs
+        For PyTensor, as in `pm.sample`.
+    blocked, rng
+        PyMC passes these to every step. The variables always move as one block, and `pm.sample`
+        seeds each chain.
+
+    Raises
+    ------
+    ModelError
+        If a variable is not a free one of the model, or a term of the model couples subjects.
     """
 
     name = "random_effects_metropolis"
@@ -280,6 +345,28 @@ def steps(
         Sweeps per draw. By default warm-up chooses as many as the slowest parameter needs.
     target_accept
         The acceptance rate of the population parameters that warm-up aims at.
+    model
+        By default, the model in context.
+    compile_kwargs
+        For PyTensor, as in `pm.sample`.
+
+    Returns
+    -------
+    list of steps
+        For `pm.sample`, which gives its own steps to any variables that are left.
+
+    Raises
+    ------
+    ModelError
+        If a variable is not a free one of the model, or a term of the model couples subjects.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> with pm.Model() as by_hand:
+    ...     b = pm.Normal("b", pm.Normal("mean"), pm.HalfNormal("sd"), shape=len(subjects))
+    ...     y = pm.Normal("y", b[visits["id"] - 1], pm.HalfNormal("sigma"), observed=visits["albumin"])
+    ...     result = pm.sample(step=jm.steps(b))
     """
     model = pm.modelcontext(model)
     effects = free_variables(model, random_effects)

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_jm.data.cohort import keys
-from pymc_jm.errors import DataError
 from pymc_jm.memory import refuse_beyond_memory
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Values
 from pymc_jm.prediction.event_times import NewEffects
 from pymc_jm.prediction.histories import Histories
-from pymc_jm.prediction.predictor import Predictor, Quantities, in_batches
+from pymc_jm.prediction.predictor import Predictor, in_batches
 from pymc_jm.simulation.next_events import SteppedHazards
 from pymc_jm.simulation.paths import AtRisk
 from pymc_jm.simulation.trial_plan import TrialPlan
@@ -45,7 +44,6 @@ class _Batch:
         self._at_risk = AtRisk.from_entry(histories) if is_new else AtRisk.from_end(histories)
         self._origin = enrolled - histories.entry
         self._last = plan.last_times(self._origin, histories.entry)
-        _refuse_to_extend_knots(spec, self._last.max())
         self._hazards = SteppedHazards(spec, self._at_risk, self._last)
 
     def future(self, values: Values, b: Array, rng: np.random.Generator) -> Future:
@@ -56,13 +54,6 @@ class _Batch:
         spells, _ = self._at_risk.followed(censoring, self._hazards.at(values, b, rng))
         events = {name: keys(own.subject, own.stop)[own.happened] for name, own in spells.items()}
         return Future(self._at_risk, self._is_new, self._origin, b.copy(), censoring, events)
-
-
-def _refuse_to_extend_knots(spec: Specification, last: float) -> None:
-    try:
-        spec.within_follow_up(last, "A subject's time in the forecast", extrapolate=True)
-    except DataError as error:
-        raise DataError(f"{error} Refit with one, or limit the time with `follow_up`.") from None
 
 
 def draw_futures(predictor: Predictor, plan: TrialPlan) -> list[list[Future]]:
@@ -83,13 +74,12 @@ def _of_fitted(predictor: Predictor, plan: TrialPlan) -> Iterator[tuple[int, Fut
     if not len(plan.continued):
         return
     spec, enrolled = predictor.spec, plan.enrolled[plan.continued]
-
-    def prepare(histories: Histories, chosen: Array) -> Quantities:
+    continued = Histories.fitted(spec).take(plan.continued)
+    effects = predictor.batches(continued, lambda histories, chosen: lambda values, b: {"b": b})
+    for by_draw, (histories, chosen) in zip(effects, in_batches(continued), strict=True):
         batch = _Batch(spec, plan, histories, enrolled[chosen], is_new=False)
-        return lambda values, b: batch.future(values, b, predictor.rng)._asdict()
-
-    for by_draw in predictor.batches(Histories.fitted(spec).take(plan.continued), prepare):
-        yield from enumerate(Future(**fields) for fields in by_draw)  # type: ignore[arg-type]
+        for draw, (values, own) in enumerate(zip(predictor.draws, by_draw, strict=True)):
+            yield draw, batch.future(values, own["b"], predictor.rng)
 
 
 def _of_recruits(predictor: Predictor, plan: TrialPlan) -> Iterator[tuple[int, Future]]:

@@ -87,7 +87,10 @@ class AtRisk:
             state = np.where(np.isfinite(last_event), targets[first], -1)
             if not np.isin(state, sources).any():
                 return dict(zip(names, map(joined, zip(*pieces, strict=True)), strict=True))
-        raise FormulaError(f"At these values, a subject has over {MAX_EVENTS} events. Lower the hazard.")
+        raise FormulaError(
+            f"At these values, a subject has over {MAX_EVENTS} events. Lower the hazard, or shorten the "
+            "follow-up."
+        )
 
 
 def _after(spells: Spells, last_event: Array) -> Spells:

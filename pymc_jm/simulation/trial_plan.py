@@ -14,6 +14,7 @@ from pymc_jm.errors import DataError, DataWarning, FormulaError, warn
 from pymc_jm.formulas.expressions import column_names, evaluate, tested_for_missing
 from pymc_jm.formulas.options import check_choice
 from pymc_jm.model.built import BuiltModel
+from pymc_jm.model.slips import warn_if_far_outside
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.histories import Histories, per_subject
 from pymc_jm.simulation.new_tables import check_design, is_finite
@@ -69,6 +70,7 @@ class TrialPlan:
         has_time = self.last_times(self.origin, spec.entry) > spec.cohort.end * (1 + ROUNDING)
         self.continued = np.flatnonzero(is_ongoing & has_time)
         self.recruits = Recruits(spec, recruits, enrolled, self.until)
+        self._refuse_to_extend_knots(spec)
 
     def checked_date(self, date: Any, what: str) -> float:
         if not is_finite(date):
@@ -84,6 +86,15 @@ class TrialPlan:
     def last_times(self, origin: Array, entry: Array) -> Array:
         """When follow-up ends for subjects who neither drop out nor reach an ending."""
         return np.minimum(self.until - origin, entry + self._follow_up)
+
+    def _refuse_to_extend_knots(self, spec: Specification) -> None:
+        latest_entry = spec.entry.max()  # which a recruit may have too
+        of_recruits = self.last_times(self.recruits.dates - latest_entry, latest_entry)
+        last = np.r_[0, of_recruits, self.last_times(self.origin, spec.entry)[self.continued]].max()
+        try:
+            spec.within_follow_up(last, "A subject's time in the forecast", extrapolate=True)
+        except DataError as error:
+            raise DataError(f"{error} Refit with one, or limit the time with `follow_up`.") from None
 
     def _warn_of_silence(self, spec: Specification, is_ongoing: Array) -> None:
         longest = LONG_SILENCE * (self.today - self.enrolled.min())
@@ -149,11 +160,7 @@ class Recruits:
             given, expression = pd.DataFrame({ENROLLED: np.asarray(dates, float)}), ENROLLED
         table = _recruits_table(spec, given)
         dates = table.numbers(_evaluated(expression, table), expression) if len(given) else np.zeros(0)
-        known = [*spec.covariates, *spec.clusters.columns]
-        for column in table.frame.columns.difference([spec.subject, *column_names(expression)]):
-            check_choice("covariate in `recruits`:", column, known)
-        table = table.cleaned(known)
-        table.require(table.frame)
+        table = _covariates(spec, table, [spec.subject, *column_names(expression)])
         in_time = np.flatnonzero(dates < until)
         self.dates, self.ids, self._covariates = dates[in_time], table.ids[in_time], table[in_time].frame
 
@@ -172,6 +179,32 @@ class Recruits:
         cohort = replace(cohort, subjects=given(cohort.subjects), visits=given(cohort.visits))
         spells = {name: replace(own, rows=given(own.rows)) for name, own in copies.spells.items()}
         return replace(copies, cohort=cohort, spells=spells)
+
+
+def _covariates(spec: Specification, table: Table, others: list[str]) -> Table:
+    """Those that the table gives, with the fit's levels."""
+    known = [*spec.covariates, *spec.clusters.columns]
+    of_entry = [column for event in spec.events.values() for column in event.formula.known_at_entry]
+    for column in table.frame.columns.difference(others):
+        if column in of_entry:
+            raise DataError(
+                f"Recruits' times of entry are resampled, so leave {column!r} out of `recruits`."
+            )
+        check_choice("covariate in `recruits`:", column, known)
+    table = table.cleaned(known)
+    table.require(table.frame)
+    homes = spec.cohort.subjects, spec.cohort.visits, *(own.rows for own in spec.spells.values())
+    for column, values in table.frame.items():
+        fitted = next(home.frame for home in homes if column in home.frame)
+        if fitted[column].dtype != float:
+            levels = fitted[column].dropna().unique().tolist()
+            problem = f"Column {column!r} is none of the fitted levels, {levels[:8]},"
+            table.refuse(~values.isin(levels), problem, "Use those.")
+        else:
+            table.numbers(values, str(column))
+        table.frame[column] = values.astype(object).astype(fitted[column].dtype)
+        warn_if_far_outside(table, fitted[[column]])
+    return table
 
 
 def _recruits_table(spec: Specification, given: Any) -> Table:

@@ -104,6 +104,7 @@ def test_completed_tables_keep_the_data_and_hold_the_forecast(forecast):
         pd.testing.assert_frame_equal(old[columns][~IS_ALIVE], S[columns][~IS_ALIVE])
         assert (old["end"] > S["end"])[IS_ALIVE].all()
         assert (subjects["arm"][40:] == "b").all()
+        assert subjects["arm"].cat.categories.tolist() == ["a", "b"]
         assert len(early.subjects) == 40 + (RECRUITS["start"] < 11).sum()
         assert len(early.visits.merge(visits)) == len(early.visits)
         is_old = visits["t"] <= visits["id"].map(S.set_index("id")["end"])
@@ -230,7 +231,7 @@ def test_completed_tables_can_be_fitted_again(name):
         ({"recruits": 20}, "list of entry dates"),
         ({"recruits": RECRUITS.assign(id=3)}, "already taken"),
         ({"recruits": RECRUITS.assign(sex="f")}, "Unknown covariate"),
-        ({"recruits": RECRUITS.assign(arm="c")}, "'c'"),
+        ({"recruits": RECRUITS.assign(arm="c")}, "none of the fitted levels"),
         ({"recruits": RECRUITS.assign(arm=None)}, "'arm' is missing"),
     ],
 )

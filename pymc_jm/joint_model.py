@@ -1070,6 +1070,7 @@ class JointModel:
         reference: Any = None,
         times: ArrayLike | None = None,
         scenario: Mapping[str, Any] | None = None,
+        extrapolate: bool = False,
     ) -> xr.DataArray:
         """Draws of a term's hazard ratio over its values and over time, given the other terms.
 
@@ -1093,6 +1094,8 @@ class JointModel:
         scenario
             Values of other covariates or associations that it interacts with. By default their medians
             or first levels.
+        extrapolate
+            Allow times past the last follow-up. The result's coordinate `extrapolated` then marks them.
 
         Returns
         -------
@@ -1108,7 +1111,9 @@ class JointModel:
         --------
         >>> model.hazard_ratio(idata, "value(bili)", values=[1, 2], reference=0, times=[1, 5])
         """
-        return hazard_ratio(self._built, idata, term, event, values, reference, times, scenario or {})
+        return hazard_ratio(
+            self._built, idata, term, event, values, reference, times, scenario or {}, extrapolate
+        )
 
     def plot_hazard_ratio(
         self,
@@ -1122,6 +1127,7 @@ class JointModel:
         scenario: Mapping[str, Any] | None = None,
         ci_prob: float = 0.95,
         figure_kwargs: Mapping[str, Any] | None = None,
+        extrapolate: bool = False,
     ) -> PlotCollection:
         """Plot `hazard_ratio` with its band, along the term's values or along time.
 
@@ -1147,6 +1153,8 @@ class JointModel:
             Of the equal-tailed intervals.
         figure_kwargs
             Passed to Matplotlib, as in `{"figsize": (6, 4)}`.
+        extrapolate
+            Allow times past the last follow-up.
 
         Returns
         -------
@@ -1158,7 +1166,9 @@ class JointModel:
         FormulaError
             If the event's formula does not hold the term.
         """
-        ratios = hazard_ratio(self._built, idata, term, event, values, reference, times, scenario or {})
+        ratios = hazard_ratio(
+            self._built, idata, term, event, values, reference, times, scenario or {}, extrapolate
+        )
         return plot_hazard_ratio(ratios, self._spec.cohort.time, ci_prob, figure_kwargs or {})
 
     def plot_trajectories(

@@ -56,3 +56,16 @@ def test_knots_do_not_extrapolate_but_markers_do():
     with pytest.raises(jm.DataError, match=r"\['death'\] have a parametric baseline"):
         model.standardised_survival(result, TIMES, extrapolate=True)
     assert model.predict_marker(result, landmark=2, times=TIMES, extrapolate=True)["extrapolated"].any()
+
+
+def test_a_trials_estimands():
+    event = jm.Event("Surv(end, status == 'dead') ~ arm", baseline="exponential", centre={"arm[T.b]": 0})
+    model = joint(V, S, LEVEL, event)
+    values = prior_point(model)[1] | {"death_log_baseline": np.log(0.05), "death_gamma": [np.log(0.5)]}
+    result = as_result(model, [values] * 2)
+    table = model.treatment_effect(result, "arm", TIMES, extrapolate=True).loc["risk_difference"]
+    np.testing.assert_allclose(table["mean"], np.exp(-0.05 * TIMES) - np.exp(-0.025 * TIMES), rtol=1e-6)
+    means = model.marginal_means(result, "y", TIMES, extrapolate=True)
+    ratios = model.hazard_ratio(result, "arm", times=TIMES, extrapolate=True)
+    for found in table, means, ratios:
+        assert found["extrapolated"].to_numpy().tolist() == [False, True, True]

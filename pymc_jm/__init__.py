@@ -11,6 +11,7 @@ from pymc_jm.errors import (
     ModelError,
     ResultError,
 )
+from pymc_jm.export.exported_model import ExportedModel, load
 from pymc_jm.formulas.families import Family
 from pymc_jm.formulas.options import Event, Marker
 from pymc_jm.joint_model import JointModel
@@ -40,6 +41,7 @@ __all__ = [
     "DataError",
     "DataWarning",
     "Event",
+    "ExportedModel",
     "Family",
     "Forecast",
     "FormulaError",
@@ -64,6 +66,7 @@ __all__ = [
     "datasets",
     "fit_ml",
     "kernels",
+    "load",
     "proposals",
     "report",
     "sample_random_effects",

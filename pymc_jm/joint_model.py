@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from pymc_jm.export.writing import export
 from pymc_jm.fitting import converging, maximum_likelihood
 from pymc_jm.fitting.checkpoints import Checkpoint
 from pymc_jm.fitting.fit_options import FitOptions
@@ -37,6 +38,7 @@ from pymc_jm.simulation.forecasts import Forecast
 from pymc_jm.simulation.new_tables import Simulation, simulate
 from pymc_jm.simulation.parameter_values import checked_values, posterior_draw
 from pymc_jm.simulation.trial_plan import TrialPlan
+from pymc_jm.validation import prior_checks
 from pymc_jm.validation.assessment import Assessment
 from pymc_jm.validation.checks import plot_check
 from pymc_jm.validation.cross_validation import cross_validate
@@ -395,6 +397,82 @@ class JointModel:
         """
         spec, posterior = self._built.for_result(idata).spec, idata["posterior"].to_dataset()
         return summarise(spec, posterior, ci_prob, units(self._built, idata, per))
+
+    def export(self, idata: xr.DataTree, path: str | PathLike) -> None:
+        """Write one netCDF file from which `jm.load` predicts new subjects, without the fitted ones.
+
+        It holds the formulas and the population parameters' draws, and no ids, rows, random effects or
+        event times. Knots and ranges are rounded, since each can be one subject's value.
+
+        Parameters
+        ----------
+        idata
+            A result of this model, which may have been stored by an earlier release.
+        path
+            The file to write or replace.
+
+        Raises
+        ------
+        ModelError
+            If predicting needs your own code, as a custom `Family` does, or would give a subject away.
+
+        Examples
+        --------
+        >>> model.export(idata, "tool.nc")
+        >>> jm.load("tool.nc").predict_event(visits=visits, subjects=subjects, landmark=5, times=[6, 8])
+        """
+        export(self._built, idata, path)
+
+    def compute_log_prior(
+        self, idata: xr.DataTree, *, likelihood: Sequence[str] = (), priors: Sequence[str] = ()
+    ) -> xr.DataTree:
+        """Set the result's `log_prior` group, for `az.psense_summary` with `compute_log_likelihood`.
+
+        It has the top-level priors alone. A distribution whose scale is itself estimated, as those of
+        `b`, of centres' effects and of a spline's roughness are, is part of the model and is left out.
+
+        Parameters
+        ----------
+        likelihood, priors
+            The names of any potentials that you have added to `pymc`, by what they are.
+
+        Returns
+        -------
+        xarray.DataTree
+            `idata` itself. The group has a variable for each prior, over chain, draw and its elements.
+
+        Examples
+        --------
+        >>> az.psense_summary(model.compute_log_prior(model.compute_log_likelihood(idata)))
+        """
+        return prior_checks.compute_log_prior(self._built.for_result(idata), idata, likelihood, priors)
+
+    def sample_prior_predictive(
+        self, draws: int = DRAWS, *, random_seed: Seed = None, progressbar: bool = True
+    ) -> xr.DataTree:
+        """Parameters from the priors, and the data that they give, at the fitted visits and covariates.
+
+        Parameters
+        ----------
+        draws
+            How many sets of parameters to draw. Each gets new random effects for every subject.
+
+        Returns
+        -------
+        xarray.DataTree
+            Like that of `sample_posterior_predictive`, with the groups `prior` and `prior_predictive`
+            over one chain and the draws. `plot_check` takes it.
+
+        Raises
+        ------
+        ModelError
+            If you have added to `pymc` a potential, or anything that involves the random effects.
+
+        Examples
+        --------
+        >>> model.plot_check(model.sample_prior_predictive(random_seed=1))
+        """
+        return prior_checks.prior_predictive(self._built, draws, random_seed, progressbar)
 
     def simulate(
         self,

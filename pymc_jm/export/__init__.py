@@ -1,0 +1,1 @@
+"""A fitted model as one file that predicts without the fitted subjects."""

@@ -433,6 +433,8 @@ class JointModel:
 
         Parameters
         ----------
+        idata
+            A result of this model, from `fit` or from `pm.sample` on `pymc`.
         likelihood, priors
             The names of any potentials that you have added to `pymc`, by what they are.
 
@@ -441,8 +443,16 @@ class JointModel:
         xarray.DataTree
             `idata` itself. The group has a variable for each prior, over chain, draw and its elements.
 
+        Raises
+        ------
+        ModelError
+            If an added potential is not classified.
+        ResultError
+            If `idata` comes from another model.
+
         Examples
         --------
+        >>> import arviz as az
         >>> az.psense_summary(model.compute_log_prior(model.compute_log_likelihood(idata)))
         """
         return prior_checks.compute_log_prior(self._built.for_result(idata), idata, likelihood, priors)
@@ -456,6 +466,10 @@ class JointModel:
         ----------
         draws
             How many sets of parameters to draw. Each gets new random effects for every subject.
+        random_seed
+            Makes the result repeatable.
+        progressbar
+            Whether to show progress.
 
         Returns
         -------

@@ -1,5 +1,6 @@
 """Setting risks beside outcomes: risks from any source, or a built model's own."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,7 +109,7 @@ def scored_times(spec: Specification, landmark: float, horizon: float) -> np.nda
             "Scores are of the risk of an event that ends follow-up, and this model has none."
         )
     times = np.linspace(*checked_window(spec, landmark, horizon), HORIZONS + 1)
-    times = np.minimum(spec.grouping.known_until(times), spec.cohort.end.max())
+    times = np.minimum(spec.grouping.known_until(times), spec.cohort.last)
     if times[-1] <= times[0]:
         raise DataError(
             f"Event times are grouped on dates, and none lies between {landmark:g} and {horizon:g}. "
@@ -129,11 +130,13 @@ def assess_model(
         raise DataError(f"Nobody is at risk at the landmark, {times[0]:g}.")
     known = predictor.known(tables, times[0], at_risk)
     risks = mean_risk(predictor, known, times)
+    outcomes = Outcomes(end[at_risk], spec.process.causes(spells, len(ids))[at_risk])
+    assessment = partial(Assessment, ids[at_risk], outcomes, spec.process.endings, times, risks)
+    if spec.cohort.is_outline:  # an export cannot tell who was fitted
+        return assessment("not stated", None)
     overlap = len(at_risk)
     if tables:
         overlap = int(
             was_fitted(spec, known.cohort.subjects, tables.raw.get("visits"), end[at_risk]).sum()
         )
-    validation = "apparent" if overlap > len(at_risk) / 4 else "external"
-    outcomes = Outcomes(end[at_risk], spec.process.causes(spells, len(ids))[at_risk])
-    return Assessment(ids[at_risk], outcomes, spec.process.endings, times, risks, validation, overlap)
+    return assessment("apparent" if overlap > len(at_risk) / 4 else "external", overlap)

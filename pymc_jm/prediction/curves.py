@@ -45,7 +45,8 @@ class Exposure:
         self._data = event.arrays(cohort, event_free, np.arange(count), count, refinement)
 
     def __call__(self, values: Values, b: np.ndarray) -> np.ndarray:
-        return -self._event.sums(values, b, self._data)
+        # Far past follow-up a hazard can overflow, and shares of an infinite total are undefined.
+        return np.minimum(-self._event.sums(values, b, self._data), 1e200)
 
 
 class Outlook(NamedTuple):

@@ -37,7 +37,9 @@ def covariate_input(key: str, name: str, column: pd.Series) -> ui.Tag:
         return ui.input_select(key, name, {"": "", **dict(enumerate(map(str, column["labels"])))})
     if column["labels"] is not None:  # the file holds none of this column's labels
         return ui.input_text(key, name)
-    hint = "" if pd.isna(column["low"]) else f" (fitted from about {column['low']:g} to {column['high']:g})"
+    hint = (
+        "" if pd.isna(column["low"]) else f" (fitted from about {column['low']:g} to {column['high']:g})"
+    )
     return ui.input_numeric(key, name + hint, None)
 
 
@@ -119,20 +121,28 @@ def calculator(tool: jm.ExportedModel) -> App:
                 try:
                     task, horizon = entries(tool, inputs), inputs.horizon()
                     table = risk_table(tool, task, horizon)
-                    figure = tool.plot_patient(PATIENT, horizon=horizon, draws=400, **task).viz["figure"].item()
-                except (ValueError, jm.ModelError, pd.errors.ParserWarning) as error:
+                    figure = (
+                        tool.plot_patient(PATIENT, horizon=horizon, draws=400, **task)
+                        .viz["figure"]
+                        .item()
+                    )
+                except (ValueError, pd.errors.ParserWarning) as error:
                     return {"messages": [str(error)]}
             slips = [str(w.message) for w in caught if issubclass(w.category, jm.DataWarning)]
             return {"messages": list(dict.fromkeys(slips)), "table": table, "figure": figure}
 
         @render.ui
         def messages() -> ui.TagList:
-            return ui.TagList(*(ui.div(text, class_="alert alert-warning") for text in answer()["messages"]))
+            return ui.TagList(
+                *(ui.div(text, class_="alert alert-warning") for text in answer()["messages"])
+            )
 
         @render.ui
         def risks() -> ui.HTML:
             req("table" in answer())
-            return ui.HTML(answer()["table"].to_html(index=False, classes="table w-auto", border=0, justify="left"))
+            return ui.HTML(
+                answer()["table"].to_html(index=False, classes="table w-auto", border=0, justify="left")
+            )
 
         @render.plot(alt="The patient's measurements, fitted trajectories and risks")
         def figure() -> Any:

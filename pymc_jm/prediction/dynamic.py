@@ -206,11 +206,15 @@ def plot_patient(
     horizon = spec.cohort.last if horizon is None else horizon
     _, horizon = checked_window(spec, landmark, horizon, predictor.extrapolate)
     first = max(0, min(known.entry[0], known.cohort.visit_times.min(initial=landmark)))
-    past = predict_marker(predictor, known, np.linspace(first, landmark, 60), {})["mean"]
+    past = xr.DataArray()
+    if spec.markers:
+        past = predict_marker(predictor, known, np.linspace(first, landmark, 60), {})["mean"].isel(
+            subject=0
+        )
     risk = predict_event(predictor, known, np.linspace(landmark, horizon, 60), {})["risk"]
     measured = {
         name: (marker.formula.response.replace("`", ""), *marker.measurements(known.cohort)[1:3])
         for name, marker in spec.markers.items()
     }
-    curves = past.isel(subject=0), risk.isel(subject=0)
+    curves = past, risk.isel(subject=0)
     return plots.plot_patient(measured, *curves, spec.cohort.time, ci_prob, figure_kwargs)

@@ -45,6 +45,7 @@ def load(path: str | PathLike) -> ExportedModel:
     Returns
     -------
     ExportedModel
+        With the fitted model's methods for new subjects, less `idata`.
 
     Raises
     ------
@@ -280,6 +281,7 @@ class ExportedModel:
         Returns
         -------
         arviz_plots.PlotCollection
+            On Matplotlib.
 
         Raises
         ------
@@ -348,6 +350,7 @@ class ExportedModel:
         Returns
         -------
         Assessment
+            Each subject's mean risk and outcome, with methods for scores, ROC curves and calibration.
 
         Raises
         ------

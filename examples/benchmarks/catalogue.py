@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pymc as pm
+from scipy import stats
 from scipy.special import expit
 from simulator import Array, Curve, event_times, visit_table
 
@@ -231,6 +232,15 @@ def gompertz(n: int) -> Case:
     return trial.case(death, LINE, jm.Event(f"{DEATH} + value(y)", baseline="gompertz"), truth)
 
 
+def peaked(baseline: str, distribution: Any, shape: float, n: int) -> Case:
+    """The baseline is that of a subject with x = 0 and a marker of 0.5."""
+    trial, times = Trial(n), distribution(shape, scale=9)
+    death = trial.strike(lambda t: 3 + times.logpdf(t) - times.logsf(t) + 0.8 * (trial.m(t) - 0.5))
+    truth = {"death_shape": shape, "death_scale": 9, "death_alpha[value(y)]": 0.8}
+    event = jm.Event(f"{DEATH} + value(y)", baseline=baseline, centre={"x": 0, "value(y)": 0.5})
+    return trial.case(death, LINE, event, truth)
+
+
 def interval_censored(n: int) -> Case:
     """Events are seen at every second visit, so those before the first are left-censored."""
     trial = Trial(n)
@@ -409,6 +419,8 @@ CATALOGUE: dict[str, Callable[[int], Case]] = {
     },
     **{name: partial(association, *parts) for name, parts in ASSOCIATIONS.items()},
     **{name: partial(association, *SPARSE, shrinkage=name) for name in ("ridge", "horseshoe")},
+    "loglogistic_baseline": partial(peaked, "loglogistic", stats.fisk, 1.8),
+    "lognormal_baseline": partial(peaked, "lognormal", stats.lognorm, 1.1),
     **{f"recurrent_{clock}": partial(recurrent, clock) for clock in ("gap", "calendar")},
     **{
         f.__name__: f

@@ -9,6 +9,7 @@ simulator that shares no code with the package.
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -78,6 +79,18 @@ def build(visits: pd.DataFrame, subjects: pd.DataFrame, baseline: str = "spline"
         subjects=subjects,
         time="t",
     )
+
+
+def true_values(model: jm.JointModel) -> dict[str, Any]:
+    """The parameters of `build`'s model with exponential baselines."""
+    slopes, directs = np.array(list(ARMS.values()))[1:].T
+    values = {"y_beta": np.r_[INTERCEPT, SLOPE, OLD, slopes], "y_sigma": SIGMA}
+    values |= {"random_sd": SD, "random_corr": CORRELATION}
+    values["death_gamma"] = np.r_[directs, HAZARDS["death"][2]]
+    for name, (at_zero, rise, _) in HAZARDS.items():
+        values[f"{name}_alpha"] = np.array([rise])
+        values[f"{name}_log_baseline"] = at_zero + model._spec.events[name].centring(values)
+    return values
 
 
 def _measures(people: People, slope: float, direct: float) -> dict[tuple[str, str, float], float]:

@@ -13,7 +13,7 @@ from pymc_jm.prediction.marginal import treatment
 V, S = trial(40)
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 WEIGHTS /= WEIGHTS.sum()
-DRAWS = 50
+DRAWS = 30
 
 
 def at_zero(model, **log_baselines):
@@ -33,16 +33,7 @@ def exponential(formula, **options):
 @pytest.fixture(scope="module")
 def four_arms():
     model = trials.build(*trials.simulate(80, np.random.default_rng(0)), "exponential")
-    slopes, directs = np.array(list(trials.ARMS.values()))[1:].T
-    death, drop_out = trials.HAZARDS.values()
-    values = {"y_beta": [trials.INTERCEPT, trials.SLOPE, trials.OLD, *slopes], "y_sigma": 1.0}
-    values |= {
-        "random_sd": trials.SD,
-        "random_corr": trials.CORRELATION,
-        "drop_out_alpha": [drop_out[1]],
-    }
-    values |= {"death_gamma": [*directs, death[2]], "death_alpha": [death[1]]}
-    return model, at_zero(model, death=death[0], drop_out=drop_out[0])(values)
+    return model, as_result(model, [trials.true_values(model)] * DRAWS)
 
 
 @pytest.fixture(scope="module")

@@ -32,11 +32,8 @@ def _at_each_node(arrays: Arrays, count: int) -> Arrays:
     for members in (array for name, array in repeated.items() if name.endswith("members")):
         members[0] = np.resize(np.arange(count), members.shape[1])
     node = np.resize(np.arange(count), len(repeated["group"]))
-    return repeated | {
-        "stretch": repeated["stretch"] * count + node,
-        "group": repeated["group"] * count + node,
-        "groups": arrays["groups"] * count,
-    }
+    indices = {n: a * count + node for n, a in repeated.items() if n.endswith(("stretch", "group"))}
+    return repeated | indices | {"groups": arrays["groups"] * count}
 
 
 def entry_terms(

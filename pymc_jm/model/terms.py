@@ -49,7 +49,7 @@ def row_arguments(marker: MarkerModel, values: Named, b: Any, data: Named) -> tu
 def marker_data(marker: MarkerModel, cohort: Cohort) -> Arrays:
     rows, _, y = marker.measurements(cohort)
     if not (marker.is_plain_gaussian and isinstance(marker.mean, LinearPredictor)):
-        return row_data(marker, cohort, rows) | {"y": y}
+        return row_data(marker, cohort, rows) | {"y": y, "subject": rows.subject}
     short = compress(marker.mean.rows_design(rows.frame), y, rows.subject, len(cohort.end))
     return marker.mean.arrays(short.design[None], cohort, short.subject) | short.sums
 
@@ -67,7 +67,7 @@ def marker_terms(marker: MarkerModel, values: Named, b: TensorVariable, data: Na
     by_row = pm.logp(distribution, data["y"].astype(distribution.dtype))
     actual = {mean: m} | {stand_ins[name]: x for name, x in arguments.items()}
     by_row = graph_replace(by_row, actual, strict=False)
-    return pt.zeros(b.shape[0])[data["members"][0]].inc(by_row)
+    return pt.zeros(b.shape[0])[data["subject"]].inc(by_row)
 
 
 def exposure_data(spec: Specification, cohort: Cohort, spells: ByEvent, refinement: int) -> ByName:

@@ -62,8 +62,10 @@ class CurveParameter(LinearPredictor):
 class Curve:
     """It is called on the `arrays_at` some times, as a `LinearPredictor` is on its `arrays`.
 
-    The parts of the expression that hold no parameter, such as `pmax(t, 0)`, are its inputs. They are
-    data. A scenario's effect accrues as a ratio if the curve `is_relative` or a multiple of an `exp`.
+    The parts of the expression that hold no parameter, such as `pmax(t, 0)`, are its inputs, and are
+    data. Those that hold no column, such as `exp(grow)`, are its constants.
+
+    A scenario's effect accrues as a ratio if the curve `is_relative` or a multiple of an `exp`.
     """
 
     is_linear = False
@@ -88,7 +90,8 @@ class Curve:
         self._accrues_as_ratio = is_relative or _is_multiple_of_exp(terms.expression)
 
         self._inputs: dict[str, Tree] = {}
-        self._expression = _saturating(self._with_inputs(terms.expression))
+        self._constants: dict[str, Tree] = {}
+        self._expression = _saturating(self._with_parts_named(terms.expression))
         if not (self._inputs and terms.parameters):
             raise FormulaError(f"The curve of {name!r} needs parameters, and a column such as the time.")
         sum_of_inputs = added([("+", Literal(0)), *(("+", x) for x in self._inputs.values())])
@@ -114,16 +117,21 @@ class Curve:
         self.parameters = [parameter for own in self.predictors for parameter in own.parameters]
         self._is_steady = all(own.is_steady for own in self.predictors)
 
-    def _with_inputs(self, tree: Tree) -> Tree:
-        names = set(columns_of(tree))
-        if names & self.terms.parameters.keys():
-            return tree.mapped(self._with_inputs) if isinstance(tree, Call) else tree
-        if not names:
+    def _with_parts_named(self, tree: Tree) -> Tree:
+        if not (names := set(columns_of(tree))):
             return tree
-        term = Call("as.numeric", (tree,))
-        known = {own: name for name, own in self._inputs.items()}
-        self._inputs[name := known.get(term, f"input {len(known)}")] = term
-        return Name(name, is_quoted=True)
+        if names <= self.terms.parameters.keys():
+            return _named(tree, "constant", self._constants)
+        if isinstance(tree, Call) and names & self.terms.parameters.keys():
+            return tree.mapped(self._with_parts_named)
+        return _named(Call("as.numeric", (tree,)), "input", self._inputs)
+
+    def _value(self, parameters: Named, inputs: Named, stretch: Any = None) -> Any:
+        """`stretch` says which of the parameters' values each column of the inputs has."""
+        constants = {name: value_of(tree, parameters, {}) for name, tree in self._constants.items()}
+        if stretch is not None:
+            constants = {name: constant[stretch] for name, constant in constants.items()}
+        return value_of(self._expression, {**constants, **inputs}, {})
 
     def _input_values(self, frame: pd.DataFrame) -> Arrays:
         if not len(frame):
@@ -139,7 +147,7 @@ class Curve:
         signed = [name for name, own in sizes.items() if not own.per_log]
 
         def curve(**changes: float) -> Array:
-            return value_of(self._expression, inputs | levels | changes, {}) + 0 * y
+            return self._value(levels | changes, inputs)
 
         def misfit(name: str, level: float) -> float:
             return np.nan_to_num(np.abs(curve(**{name: level}) - y).mean(), nan=np.inf)
@@ -176,10 +184,12 @@ class Curve:
 
     def _evaluate(self, values: Named, b: Any, data: Named, prefix: str) -> Any:
         sums = linear_sums([values[parameter.name] for parameter in self.parameters], b, data, prefix)
+        inputs = {name: data[prefix + name] for name in self._inputs}
+        if self._is_steady:
+            parameters = {name: sums[k] for k, name in enumerate(self.by_name)}
+            return self._value(parameters, inputs, data[prefix + "stretch"])
         count = len(self.by_name)
-        # Parameters that do not change with time have one row, which serves every node.
-        names = {n: sums[k] if self._is_steady else sums[k::count] for k, n in enumerate(self.by_name)}
-        return value_of(self._expression, names | {n: data[prefix + n] for n in self._inputs}, {})
+        return self._value({name: sums[k::count] for k, name in enumerate(self.by_name)}, inputs)
 
     def arrays_at(self, at: SubjectTimes, nodes: int) -> Arrays:
         """`at` holds the same subjects once for each node."""
@@ -206,18 +216,21 @@ class Curve:
         return arrays | prefixed("old_", self._arrays(early, at, nodes))
 
     def _arrays(self, frame: pd.DataFrame, at: SubjectTimes, nodes: int) -> Arrays:
-        count = len(frame) // nodes
-        distinct = 1 if self._is_steady else nodes
-        designs = [own.rows_design(frame.iloc[: distinct * count]) for own in self.predictors]
+        subject = at.subject[: len(frame) // nodes]
+        arrays = {name: x.reshape(nodes, len(subject)) for name, x in self._input_values(frame).items()}
+        if self._is_steady:  # then each subject's parameters serve all its rows and nodes
+            subject, rows, arrays["stretch"] = np.unique(subject, return_index=True, return_inverse=True)
+            frame, nodes = frame.iloc[rows], 1
+        count = len(subject)
+        designs = [own.rows_design(frame) for own in self.predictors]
         sizes = [sum(parameter.size for parameter in own.parameters) for own in self.predictors]
         firsts = np.cumsum([1, *sizes]).tolist()
         places = [
             own.columns(design[node * count : (node + 1) * count].T, first)
-            for node in range(distinct)
+            for node in range(nodes)
             for own, design, first in zip(self.predictors, designs, firsts, strict=False)
         ]
-        arrays = stacked(places, self._clusters.membership(at.cohort, at.subject[:count]))
-        return arrays | {name: x.reshape(nodes, count) for name, x in self._input_values(frame).items()}
+        return arrays | stacked(places, self._clusters.membership(at.cohort, subject))
 
     def breaks(self, cohort: Cohort, last: float) -> Breaks:
         """Where its inputs or parameters jump or bend, up to `last` at least."""
@@ -243,6 +256,13 @@ class Curve:
     def arbitrary_draw(self, cohort: Cohort) -> tuple[Arrays, Array]:
         rng = np.random.default_rng(self.effects[0])
         return self._rough(rng.normal(size=(len(cohort.end), len(self.effects))))
+
+
+def _named(part: Tree, kind: str, parts: dict[str, Tree]) -> Name:
+    """The name under which a part of a curve is among the `parts`, to which a new one is added."""
+    names = {own: name for name, own in parts.items()}
+    parts[name := names.get(part, f"{kind} {len(parts)}")] = part
+    return Name(name, is_quoted=True)
 
 
 def _is_multiple_of_exp(tree: Tree) -> bool:

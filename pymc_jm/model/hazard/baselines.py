@@ -52,7 +52,6 @@ class Baseline:
     curve: Callable[[Mapping, Any, Any], Any] | None = None  # takes values, `clock` and `after_zero`
     degree = 0
     panels, default_nodes = 9, 4
-    fractions: tuple[float, ...] = ()  # of each interval's end, at which panels end as at `breaks`
     neutral_time = 0.0  # as a centre, it leaves the `time_terms` as they are in the textbook
 
     def __init__(self, event: str, spells: Spells, knots: Knots, strata: Coords, chosen: Named) -> None:
@@ -129,6 +128,10 @@ class Baseline:
         edges = np.unique(np.r_[0, self.knots, max(until, self.last)])
         counts = np.ceil(np.diff(edges) / longest - 1e-6).astype(int).clip(1)
         return np.concatenate(list(map(np.linspace, edges[:-1], edges[1:], counts + 1)))
+
+    def early_breaks(self, stop: Array) -> Array:
+        """As (break, interval): where else panels end, in intervals that end at these times."""
+        return np.zeros((0, len(stop)))
 
     def finer_than(self, step: float) -> Array:
         """Times to add to a grid of this step, where the baseline changes fast."""
@@ -275,8 +278,6 @@ class OverLogTime(Parametric):
     constant. It has one node, at e with weight e, where h0 gives way to its mean over the sliver.
     """
 
-    fractions = 1e-4, 0.1
-
     def declare(self, spells: Spells, centre: Named) -> None:
         super().declare(spells, centre)
         self.shape = self.parameter("shape", positive=True)
@@ -286,6 +287,9 @@ class OverLogTime(Parametric):
     def add_parameters(self, priors: Priors, spells: Spells, event_strata: Array) -> None:
         priors.add(self.shape, "LogNormal(0, 1)", pm.LogNormal, 0, 1)
         super().add_parameters(priors, spells, event_strata)
+
+    def early_breaks(self, stop: Array) -> Array:
+        return np.outer([1e-4, 0.1], stop)
 
     def finer_than(self, step: float) -> Array:
         return step / 4.0 ** np.arange(1, 5)
@@ -385,6 +389,11 @@ class LogLocationScale(OverLogTime, ABC):
     @abstractmethod
     def standard(self, z: Any) -> tuple[Any, Any]:
         """The log hazard and the cumulative hazard of z."""
+
+    def early_breaks(self, stop: Array) -> Array:
+        # At powers of 2, subjects share all panels but their last, which leaves a third of the points.
+        shares = super().early_breaks(stop) / self.last
+        return self.last * 2 ** np.round(np.log2(shares + TINY)) * (shares > 0)
 
     def curve(self, values: Mapping, clock: Any, after_zero: Any) -> Any:
         power = self.power(values[self.shape.name])

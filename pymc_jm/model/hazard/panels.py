@@ -53,7 +53,7 @@ class Panels:
         columns: int = 1,
     ) -> None:
         origin = np.zeros(len(spells.stop)) if spells.origin is None else spells.origin
-        points = origin + np.outer(baseline.fractions, spells.stop - origin)
+        points = origin + baseline.early_breaks(spells.stop - origin)
         own = np.r_[breaks.own, keys(spells.subject, points)[points > spells.start]]
         spell, start, stop = cut(spells.subject, spells.start, spells.stop, own, breaks.common)
         self.stretch_subject = spells.subject[spell]

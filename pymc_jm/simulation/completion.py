@@ -10,7 +10,13 @@ from pymc_jm.data.tables import MARKER
 from pymc_jm.model.specification import Specification
 from pymc_jm.prediction.curves import Values
 from pymc_jm.simulation.futures import Future
-from pymc_jm.simulation.new_tables import Followed, Simulation, outcome_tables, written_columns
+from pymc_jm.simulation.new_tables import (
+    Followed,
+    Simulation,
+    effects_table,
+    outcome_tables,
+    written_columns,
+)
 from pymc_jm.simulation.next_events import replayed
 from pymc_jm.simulation.trial_plan import ENROLLED, TrialPlan
 
@@ -57,9 +63,7 @@ def _observed(spec: Specification, plan: TrialPlan) -> Simulation:
     visits: Any = table
     if MARKER in table:
         visits = {name: table[m.is_own(own)].drop(columns=MARKER) for name, m in spec.markers.items()}
-    effects = pd.DataFrame(
-        index=spec.ids[:0].rename(spec.subject), columns=spec.effect_labels, dtype=float
-    )
+    effects = effects_table(spec, spec.ids[:0], np.zeros((0, len(spec.effect_labels))))
     return Simulation(visits, _dated(subjects, plan.enrolled), intervals, effects)
 
 
@@ -83,7 +87,7 @@ def _added(
         counted = events[future.dates(name) <= date]
         np.maximum.at(end, counted.real.astype(int), counted.imag)
     whole = Followed(spec, at_risk, future.censoring, next_times, plan.visit_times)
-    drawn = whole.tables(values, future.b, rng)
+    visits = whole.visits(values, future.b, rng)
     subjects, intervals = Followed(spec, at_risk, end, next_times, plan.visit_times).outcomes()
     has_time = end > at_risk.since
 
@@ -96,10 +100,10 @@ def _added(
             table[(time <= end[subject]) & (future.is_recruited | (time > at_risk.since[subject]))]
         )
 
-    if isinstance(drawn.visits, Mapping):
-        visits: Any = {name: new_visits(table) for name, table in drawn.visits.items()}
+    if isinstance(visits, Mapping):
+        visits = {name: new_visits(table) for name, table in visits.items()}
     else:
-        visits = new_visits(drawn.visits)
+        visits = new_visits(visits)
     subjects = kept(_dated(subjects, future.origin + at_risk.histories.entry))
     intervals = {name: kept(table) for name, table in intervals.items()}
-    return Simulation(visits, subjects, intervals, drawn.random_effects[has_time])
+    return Simulation(visits, subjects, intervals, effects_table(spec, ids, future.b)[has_time])

@@ -91,7 +91,8 @@ def simulate(
     b = NewEffects(spec, resampled).at_entry(values, rng)
     at_risk = AtRisk.from_entry(resampled)
     next_times = exact_times(spec, resampled.cohort, values, b, rng)
-    return Followed(spec, at_risk, censoring, next_times, visit_times).tables(values, b, rng)
+    followed = Followed(spec, at_risk, censoring, next_times, visit_times)
+    return Simulation(followed.visits(values, b, rng), *followed.outcomes(), effects_table(spec, ids, b))
 
 
 class Followed:
@@ -122,10 +123,9 @@ class Followed:
     def visits(self, values: Values, b: Array, rng: np.random.Generator) -> Any:
         return _visit_table(self._spec, self._cohort, self._schedule, values, b, rng)
 
-    def tables(self, values: Values, b: Array, rng: np.random.Generator) -> Simulation:
-        ids = self._cohort.subjects.ids.rename(self._spec.subject)
-        effects = pd.DataFrame(b, index=ids, columns=self._spec.effect_labels)
-        return Simulation(self.visits(values, b, rng), *self.outcomes(), effects)
+
+def effects_table(spec: Specification, ids: pd.Index, b: Array) -> pd.DataFrame:
+    return pd.DataFrame(b, index=ids.rename(spec.subject), columns=spec.effect_labels)
 
 
 def _as_inspected(

@@ -1,8 +1,11 @@
 """Forecasts against numerical integration, and their completed tables against the data."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from catalogue import CATALOGUE
 from scipy import stats
 from scipy.integrate import cumulative_trapezoid, solve_ivp
 from support import LIMIT, as_result, joint, log_density, prior_point, trial
@@ -257,3 +260,26 @@ def test_a_spline_forecasts_only_within_its_follow_up():
     ends = next(forecast.completed()).subjects["end"]
     assert (ends <= np.maximum(S["end"], 7)).all()
     assert (ends == 7).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_kind_of_model_completes_its_tables(name):
+    arguments = CATALOGUE[name](60).arguments
+    model = jm.JointModel(**arguments)
+    values = prior_point(model)[1] | {"random_sd": np.full(len(model.pymc.coords["effect"]), 0.02)}
+    values |= {n: 0.1 * x for n, x in values.items() if n.endswith(("alpha", "cluster"))}
+    follow_up = 7 - model._spec.entry.max()  # within the default spline's knots
+    plan = {"recruits": [5, 6, 7], "follow_up": follow_up, "dropout": 0.05, "random_seed": 1}
+    forecast = model.forecast(as_result(model, [values]), 20, **plan)
+    completed = next(forecast.completed())
+    events = {
+        name: replace(event, data=completed.intervals[name]) if name in completed.intervals else event
+        for name, event in arguments["events"].items()
+    }
+    tables = {"events": events, "visits": completed.visits, "subjects": completed.subjects}
+    again = jm.JointModel(**arguments | tables)
+    assert len(completed.subjects) == len(arguments["subjects"]) + 3
+    assert len(completed.visits) > len(arguments["visits"])
+    counts = [own.happened.sum() for own in again._spec.spells.values()]
+    assert counts == forecast.events().to_numpy().ravel().tolist()

@@ -15,6 +15,8 @@ from pymc_jm.model.terms import event_data, event_terms, marker_data, marker_ter
 from pymc_jm.prediction.histories import Histories
 from pymc_jm.prediction.random_effects import EffectSampler, Values
 
+FACTOR, SCORES = "factor of b", "scores of b"  # b = scores @ factor.T
+
 
 def parameter_names(built: BuiltModel) -> list[str]:
     """The variables that the subjects' terms read, those that the user added included."""
@@ -44,13 +46,12 @@ class HistoryModel:
                 for name, value in example.items()
                 if built is None or name in built.own_names
             }
-            factor = values[spec.random_sd.name][:, None] * pt.linalg.cholesky(
-                values[spec.random_corr.name]
-            )
-            shape = self._model.dim_lengths["subject"], len(spec.effect_labels)
-            b = pm.MvNormal(
-                "b", np.zeros(shape[1]), chol=factor, dims=("subject", "effect"), shape=shape
-            )
+            width = len(spec.effect_labels)
+            # With the factor as an input, the graph has no linear algebra, and is built sooner.
+            factor = pm.Flat(FACTOR, shape=(width, width), initval=_factor(example))
+            shape = self._model.dim_lengths["subject"], width
+            scores = pm.Normal(SCORES, dims=("subject", "effect"), shape=shape)
+            b = pm.Deterministic("b", pt.specify_shape(scores @ factor.T, (None, width)))
             for name, marker in spec.markers.items():
                 pm.Potential(marker.likelihood_name, marker_terms(marker, values, b, self._data[name]))
             for name, terms in event_terms(spec, values, b, self._data).items():
@@ -78,4 +79,12 @@ class HistoryModel:
             for field, array in arrays.items():
                 variable = self._data[name][field]
                 variable.set_value(np.array(array, variable.dtype, order="C"), borrow=True)
-        return (effects["b"] for effects in self._sampler(draws, rng))
+        factors = list(map(_factor, draws))
+        found = self._sampler(
+            [{**values, FACTOR: f} for values, f in zip(draws, factors, strict=True)], rng
+        )
+        return (effects[SCORES] @ factor.T for effects, factor in zip(found, factors, strict=True))
+
+
+def _factor(values: Values) -> np.ndarray:
+    return values["random_sd"][:, None] * np.linalg.cholesky(values["random_corr"])

@@ -92,7 +92,7 @@ class Predictor:
         self.spec, self.posterior, self.extrapolate = spec, posterior, extrapolate
         self.draws = as_values(posterior)
         self.rng = np.random.default_rng(random_seed)
-        self._progressbar = progressbar
+        self.progressbar = progressbar
 
     def _history_model(self, first: Histories) -> HistoryModel:
         build = partial(HistoryModel, self.spec, self.draws[0], first, self.built)
@@ -163,7 +163,7 @@ class Predictor:
         """
         copies = copies_of(len(histories.ids))
         count = math.ceil(len(histories.ids) / BATCH)
-        quiet = not self._progressbar or count == 1
+        quiet = not self.progressbar or count == 1
         for batch, chosen in track(in_batches(histories), "Predicting", count, disable=quiet):
             quantities = prepare(batch, chosen)
             if steady and copies > 1:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
+from rich.progress import track
 from scipy.special import ndtri
 from scipy.stats import qmc
 
@@ -53,7 +54,8 @@ class Population:
     def _batches(self) -> Iterator[tuple[Histories, Array]]:
         """Interleaved, so that each is like the whole. Its second half repeats its first."""
         count = math.ceil(2 * len(self._rows) / BATCH)
-        for k in range(count):
+        quiet = not self.predictor.progressbar or count == 1
+        for k in track(range(count), "Averaging", disable=quiet):
             rows, weights = np.tile(self._rows[k::count], 2), np.tile(self._weights[k::count], 2)
             yield self._subjects.take(rows), weights / 2
 

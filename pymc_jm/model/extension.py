@@ -67,7 +67,9 @@ def treats_subjects_alike(model: pm.Model, own: Collection[str], addition: Tenso
     rng, origin = np.random.default_rng(0), model.initial_point(random_seed=0)
     effects = [model.rvs_to_values[rv] for rv in subject_variables(model)]
     point, shifted = random_probes(model, effects, origin)[-1]
-    terms = point_function(model, [factor.terms for factor in factors_of(model, [addition])])
+    graphs = [factor.terms for factor in factors_of(model, [addition])]
+    as_many = {model.dim_lengths["subject"]: effects[0].shape[0]}  # as there are in a part
+    terms = point_function(model, graph_replace(graphs, as_many, strict=False))
 
     def change(subjects: np.ndarray) -> float:
         ends = [point | {name: end[name][subjects] for name in shifted} for end in (point, shifted)]

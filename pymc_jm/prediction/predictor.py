@@ -25,6 +25,7 @@ type Quantities = Callable[[Values, np.ndarray], Mapping[str, np.ndarray]]
 type Prepare = Callable[[Histories, np.ndarray], Quantities]
 type Features = Callable[[Histories], Callable[[Values, np.ndarray], np.ndarray]]
 
+USUAL_DRAWS = 400
 BATCH = 1000  # subjects, which bounds the working memory
 
 
@@ -161,7 +162,8 @@ class Predictor:
 
         `steady` gives features of each subject whose means over the draws should vary little by seed.
         """
-        copies = copies_of(len(histories.ids))
+        # More draws steady a mean as more copies do, so they need fewer.
+        copies = copies_of(len(histories.ids)) >> int(np.log2(max(len(self.draws) / USUAL_DRAWS, 1)))
         count = math.ceil(len(histories.ids) / BATCH)
         quiet = not self.progressbar or count == 1
         for batch, chosen in track(in_batches(histories), "Predicting", count, disable=quiet):

@@ -66,6 +66,8 @@ class Strided(NamedTuple):
     def broadcast(self, shape: Shape) -> Self:
         if shape == self.shape:
             return self
+        if np.broadcast_shapes(self.shape, shape) != shape:  # or it would be read past its end
+            raise ValueError(f"An array of shape {self.shape} cannot be broadcast to {shape}.")
         own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + tuple(own))
 

@@ -218,7 +218,7 @@ class Forecast:
 
         Examples
         --------
-        >>> successes = [analyse(subjects) < 0.05 for _, subjects in forecast.completed(events=300)]
+        >>> all_visits, all_subjects = next(forecast.completed(events=200))
         """
         spec, plan = self._predictor.spec, self._plan
         last = self._checked(plan.checked_date(self.until if date is None else date, "`date`"))

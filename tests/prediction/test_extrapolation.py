@@ -69,3 +69,17 @@ def test_a_trials_estimands():
     ratios = model.hazard_ratio(result, "arm", times=TIMES, extrapolate=True)
     for found in table, means, ratios:
         assert found["extrapolated"].to_numpy().tolist() == [False, True, True]
+
+
+def test_hazards_that_overflow_still_share_the_risk():
+    events = {
+        name: jm.Event(f"Surv(end, status == '{name}') ~ 1", baseline="gompertz")
+        for name in ("dead", "moved")
+    }
+    model = joint(V, S, LEVEL, events)
+    result = as_result(model, [prior_point(model)[1] | {"dead_shape": 0.5, "moved_shape": 0.4}])
+    found = model.predict_event(result, landmark=0, times=[30, 5000], extrapolate=True)
+    np.testing.assert_allclose(found["risk"].sum("event", skipna=False), 1)
+    np.testing.assert_allclose(found["restricted_mean"].diff("time"), 0, atol=1e-9)
+    population = model.standardised_survival(result, [30, 5000], extrapolate=True)
+    np.testing.assert_allclose(population["risk"].sum("event", skipna=False), 1)

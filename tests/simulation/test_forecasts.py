@@ -119,6 +119,54 @@ def test_completed_tables_keep_the_data_and_hold_the_forecast(forecast):
     assert stats.kstest(noise, stats.norm(0, SIGMA).cdf).pvalue > 1e-5
 
 
+def test_a_tumour_curve_is_simulated_and_forecast():
+    """Subjects differ only in their first size, which their two scans give away."""
+    first = np.linspace(3, 4.5, 40)
+    scans = pd.DataFrame({"id": S["id"].repeat(2), "t": np.tile([0, 1], 40)})
+
+    def size(log_first, t):
+        return np.exp(log_first) * (np.exp(-0.8 * t) + np.exp(0.1 * t) - 1)
+
+    scans["y"] = size(first.repeat(2), scans["t"])
+    marker = jm.Marker("y ~ stein_fojo(t)", "lognormal")
+    event = jm.Event(
+        "Surv(end, status == 'dead') ~ area(y)", baseline="loglogistic", centre={"area(y)": 0}
+    )
+    model = joint(scans, S, marker, event, subject="id")
+    v = {
+        "y_first_beta": [3.7],
+        "y_shrink_beta": [np.log(0.8)],
+        "y_grow_beta": [np.log(0.1)],
+        "y_sigma": 0.01,
+    }
+    v |= {"random_sd": [0.5, 1e-4, 1e-4], "random_corr": np.eye(3), "death_alpha": [0.004]}
+    v |= {"death_shape": 1.5, "death_log_baseline": -np.log(60)}
+
+    def chance(log_first, since):
+        t, times = np.linspace(0, 16, 2001), stats.fisk(1.5, scale=60)
+        area = cumulative_trapezoid(size(log_first, t), t, initial=0)
+        return -np.expm1(
+            -np.trapezoid((t > since) * times.pdf(t) / times.sf(t) * np.exp(0.004 * area), t)
+        )
+
+    forecast = model.forecast(as_result(model, [v] * 100), 16, random_seed=1)
+    chances = np.array(list(map(chance, first, S["end"])))[S["status"] != "dead"]
+    assert abs(forecast.events().mean() - 20 - chances.sum()) < LIMIT * np.sqrt(
+        chances @ (1 - chances) / 100
+    )
+    new = next(forecast.completed()).visits.query("t > 1")
+    assert new["t"].max() > 15
+    np.testing.assert_allclose(new["y"], size(first[new["id"] - 1], new["t"]), rtol=0.06)
+
+    simulated = model.simulate(v, n_subjects=600, follow_up=16, visit_times=[0, 2], random_seed=1)
+    own = 3.7 + simulated.random_effects.iloc[:, 0]
+    chances, visits = np.array([chance(log_first, 0) for log_first in own]), simulated.visits
+    deaths = (simulated.subjects["status"] == "dead").sum()
+    assert abs(deaths - chances.sum()) < LIMIT * np.sqrt(chances @ (1 - chances))
+    noise = np.log(visits["y"] / size(visits["id"].map(own), visits["t"]))
+    assert stats.kstest(noise, stats.norm(0, 0.01).cdf).pvalue > 1e-5
+
+
 def cumulative(v, name, t):
     return (np.asarray(t) / v[f"{name}_scale"]) ** v[f"{name}_shape"]
 

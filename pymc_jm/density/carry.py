@@ -11,7 +11,8 @@ import numpy as np
 
 from pymc_jm.density.differences import MISJUDGED, difference_step
 from pymc_jm.density.modes import Subjectwise, find_modes, finite
-from pymc_jm.density.target import Approximation, State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Approximation, Target
 from pymc_jm.ops.carry_kernels import subject_gradients, uncarry
 
 type Array = np.ndarray

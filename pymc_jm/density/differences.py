@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pymc_jm.density.target import State
+from pymc_jm.density.state import State
 
 CHANGE = 3e-5  # in the log-density, that a difference aims at
 LEEWAY = 30  # the factor by which it may miss, and stay far from both rounding error and one

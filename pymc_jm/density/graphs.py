@@ -68,8 +68,8 @@ def point_function(
     model: pm.Model, outputs: Sequence[TensorVariable]
 ) -> Callable[[Point], list[np.ndarray]]:
     """Graphs as a function of a point, for a few calls."""
-    program = Program(model, model.value_vars, outputs, simplifies=False)
-    return lambda point: program(*(np.asarray(point[value.name]) for value in model.value_vars))
+    program = Program(model, model.value_vars, outputs)
+    return lambda point: list(program(*(np.asarray(point[v.name]) for v in model.value_vars)))
 
 
 class Layout:

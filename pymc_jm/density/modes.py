@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pymc_jm.density.target import State
+from pymc_jm.density.state import State
 
 type Array = np.ndarray
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_jm.density.differences import WIDEST_LOG_SD, Differentiable, inverse_curvature_root
-from pymc_jm.density.target import State
+from pymc_jm.density.state import State
 
 MAX_HALVINGS = 30  # which leave a billionth of a step
 

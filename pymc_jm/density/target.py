@@ -1,7 +1,7 @@
 """A compiled density, and its link to PyMC's point."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,10 +16,11 @@ from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on, point_function
 from pymc_jm.density.scales import is_cholesky
+from pymc_jm.density.state import State
 from pymc_jm.density.structure.subjects import Probe, find_subject_indices, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
-from pymc_jm.linking.program import Program
+from pymc_jm.linking.program import Arrays, Program
 from pymc_jm.ops.carry_kernels import carry, uncarry
 
 MAX_PARAMETERS = 2000
@@ -36,24 +37,6 @@ class Approximation(NamedTuple):
     curvature: np.ndarray
     gradient: np.ndarray
     centre: np.ndarray
-
-
-class State(NamedTuple):
-    """The target at (x, u). It holds until the rest of the point or the approximation changes."""
-
-    x: np.ndarray
-    u: Any
-    log_density: float  # log target + log Jacobian, up to a constant
-    log_jacobian: float
-    values: np.ndarray  # x as PyMC stores it
-    gradient: Any = None
-    subject_gradient: Any = None
-    subject_density: Any = None  # one per subject, then the terms of no subject
-    subject_jacobian: Any = None
-    root: Any = None  # the carry's C, with its diagonal inverted: z = C^-T (mean + u)
-    mean: Any = None
-    loading: Sequence[np.ndarray] = ()  # the followed parameters, S, r and m
-    effects: Sequence[np.ndarray] = ()
 
 
 class Target:
@@ -86,17 +69,22 @@ class Target:
         carried_values = self.effects.values if self.effects else []
         self._names = [v.name for v in self.own.values + self.others.values + carried_values]
         self.rest = self.others.pack(point)
-        outputs = graph.outputs(with_gradients=needs_gradient or self.effects is not None)
+        outputs, located = graph.outputs(with_gradients=needs_gradient or self.effects is not None)
         read = graph_inputs(outputs + (self.effects.rvs if self.effects else []))  # with their shapes
         self._data = [
             v for v in read if isinstance(v, TensorSharedVariable) and v not in graph.subject_indices
         ]
         self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
         self._function = Program(model, graph.inputs, outputs, compile_kwargs)
-        self._locate = Program(model, self._located, graph.located, compile_kwargs)
+        self._locate = Program(model, self._located, located, compile_kwargs)
+        self._programs = [self._function, self._locate]
         if self.effects:
             self.linearised, self.subject_factors = graph.linearised, graph.subject_factors
             self._terms = point_function(model, [f.terms.ravel() for f in self.subject_factors])
+            inputs, terms = graph.with_carry_held(outputs)
+            self._subjects = Program(model, inputs, terms, compile_kwargs)
+            self._densities = Program(model, inputs, terms[:1], compile_kwargs)
+            self._programs += self._subjects, self._densities
             self._indices = graph.subject_indices
             self._probed_data: list[tuple] | None = None
             self.follow_data()
@@ -130,8 +118,8 @@ class Target:
         if self._probed_data is not None:
             self.origin = self._initial_point(0)
         assert self.effects
-        self._function.forget()
-        self._locate.forget()
+        for program in self._programs:
+            program.forget()
         self._probed_data = []  # so that data which are refused below are refused again
         probes = random_probes(self.model, self.effects.values, self.origin)
         self._probed_indices = find_subject_indices(
@@ -192,15 +180,23 @@ class Target:
 
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
         if u is None:
-            density, jacobian, *outputs = self._function(x, self.rest)
-            return State(x, None, float(density), float(jacobian), *outputs)  # type: ignore[arg-type]
-        weighting = (self._included, self.weights) if self._is_weighted else ()
-        density, jacobian, *outputs = self._function(x, u, self.rest, *self.approximation, *weighting)
-        return State._make(
-            [x, u, float(density), float(jacobian), *outputs[:7], outputs[7:11], outputs[11:]]
-        )
+            return State(x, None, self._function(x, self.rest))
+        return State(x, u, self._function(x, u, *self._context()))
 
-    def locate(self, point: Point) -> list[np.ndarray]:
+    def _context(self) -> tuple[np.ndarray, ...]:
+        weighting = (self._included, self.weights) if self._is_weighted else ()
+        return self.rest, *self.approximation, *weighting
+
+    def subjects_at(self, state: State, with_gradient: bool = True) -> Callable[[np.ndarray], Arrays]:
+        """A function of u that holds the state's x, and so costs about half of `evaluate`.
+
+        It gives a `subject_density`, then any `subject_gradient` and `subject_jacobian`.
+        """
+        program = self._subjects if with_gradient else self._densities
+        x, context = state.x, (*self._context(), state.root, state.mean)
+        return lambda u: program(x, u, *context)
+
+    def locate(self, point: Point) -> Arrays:
         """x at PyMC's point, and any carried effects' z and loading. Its rest holds from now on."""
         self.rest = self.others.pack(point)
         return self._locate(*(point[value.name] for value in self._located))
@@ -237,7 +233,7 @@ class Target:
         """A copy of the point, in the same key order, with the state's values."""
         point = point | self.own.unpack(state.values)
         if self.effects:
-            for value, effect in zip(self.effects.values, state.effects, strict=True):
+            for value, effect in zip(self.effects.values, state.effects, strict=False):
                 point[value.name] = np.ascontiguousarray(effect)
         return point
 

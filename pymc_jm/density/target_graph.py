@@ -9,6 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
+from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
 from pymc_jm.density.effects import RandomEffects
@@ -21,10 +22,13 @@ from pymc_jm.density.factors import (
 )
 from pymc_jm.density.graphs import Layout, Point, depends_on, join, merged, plain, substitute
 from pymc_jm.density.scales import coordinates
+from pymc_jm.density.state import GRADIENT, SUBJECT_DENSITY, SUBJECT_GRADIENT, SUBJECT_JACOBIAN
 from pymc_jm.density.structure.loadings import find_loading
 from pymc_jm.density.structure.products import find_products
 from pymc_jm.errors import ModelError
-from pymc_jm.ops.carry_kernels import Carry
+from pymc_jm.linking.rewriting import simplified
+from pymc_jm.ops.carry_kernels import Carry, Solve, SolveTransposed
+from pymc_jm.ops.kernel import Gradient
 
 MAX_LINEARISED = 200  # a larger variable of another step is left out of the approximation
 
@@ -194,11 +198,25 @@ class TargetGraph:
         self.located += [z, *loading(self.located[0], z)]
         return _Sums(outputs[0], outputs[1], outputs[2:])
 
-    def outputs(self, with_gradients: bool) -> list[TensorVariable]:
-        """The fields of a `State`, from the log-density on."""
-        outputs = rewrite_pregrad(self._outputs)
-        outputs[3:3] = self._gradients(outputs[0]) if with_gradients else []
-        return substitute(outputs, self._pieces)
+    def outputs(self, with_gradients: bool) -> tuple[list[TensorVariable], list[TensorVariable]]:
+        """A `State`'s, and those that locate PyMC's point."""
+        graphs = rewrite_pregrad(self._outputs + self.located)
+        graphs[GRADIENT:GRADIENT] = self._gradients(graphs[0]) if with_gradients else []
+        graphs = simplified(substitute(graphs, self._pieces))
+        return graphs[: -len(self.located)], graphs[-len(self.located) :]
+
+    def with_carry_held(
+        self, outputs: list[TensorVariable]
+    ) -> tuple[list[TensorVariable], list[TensorVariable]]:
+        """The inputs, with the carry's root and mean, and then the subjects' terms in those."""
+        root, mean = pt.dtensor3("root"), pt.dmatrix("mean")
+        terms = [outputs[place] for place in (SUBJECT_DENSITY, SUBJECT_GRADIENT, SUBJECT_JACOBIAN)]
+        gradients = [node for node in toposort(terms) if node.op == Gradient(Carry())]
+        solved = {node.outputs[-1]: Solve()(root, node.inputs[0]) for node in gradients}
+        terms = substitute(terms, solved)
+        z = SolveTransposed()(root, mean + self.u)
+        carried = {node.outputs[0]: z for node in toposort(terms) if node.op == Carry()}
+        return [*self.inputs, root, mean], substitute(terms, carried)
 
     def _gradients(self, density: TensorVariable) -> list[TensorVariable]:
         """With respect to x and, where effects are carried, u."""

@@ -15,6 +15,7 @@ from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.runs import cut, largest_block, length, provenance, with_draws
 from pymc_jm.interrupts import HeldInterrupts
 from pymc_jm.linking.program import Program
+from pymc_jm.linking.rewriting import simplified
 
 type Callback = Callable[..., None]
 
@@ -26,7 +27,7 @@ class ReusableTrace(NDArray):
 
     def __init__(self, model: pm.Model, names: Sequence[str]) -> None:
         variables = model.replace_rvs_by_values([model[name] for name in names])
-        program = Program(model, model.value_vars, [plain(variable) for variable in variables])
+        program = Program(model, model.value_vars, simplified(list(map(plain, variables))))
         values = list(zip(names, program(*model.initial_point(0).values()), strict=True))
         shapes, dtypes = (
             {name: getattr(x, field) for name, x in values} for field in ("shape", "dtype")

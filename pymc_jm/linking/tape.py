@@ -1,9 +1,10 @@
 """Recorded steps, given their memory and made ready to run."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, count, product
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,25 @@ from pymc_jm.linking.strided import Slot, Strided, loops
 UNUSED = 0, 0, 0, 1  # an operand that looks side by side, and so is never copied
 
 
+class Outputs(Sequence[np.ndarray]):
+    """Arrays that lie side by side in one block, and are cut out only when they are read."""
+
+    __slots__ = "_block", "_parts"
+
+    def __init__(self, block: np.ndarray, parts: list[tuple[tuple[int, ...], int]]) -> None:
+        self._block, self._parts = block, parts
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, place: Any) -> Any:
+        shape, offset = self._parts[place]
+        return np.ndarray(shape, float, self._block, offset)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter([np.ndarray(shape, float, self._block, offset) for shape, offset in self._parts])
+
+
 class Tape:
     """A function of arrays of fixed shapes. It reads them in place, and returns new float64 arrays."""
 
@@ -24,7 +44,7 @@ class Tape:
         shapes = list(map(shape_of, outputs))
         ends = list(accumulate((int(np.prod(shape)) for shape in shapes), initial=0))
         self._size = ends[-1]
-        self._parts = [(slice(*ends[k : k + 2]), shape) for k, shape in enumerate(shapes)]
+        self._parts = [(shape, 8 * start) for shape, start in zip(shapes, ends, strict=False)]
         block = Slot(self._size)  # one allocation for all outputs
         for start, shape, output in zip(ends, shapes, outputs, strict=False):
             recorder.loop(Operation.COPY, Strided.packed(block, shape)._replace(start=start), output)
@@ -47,7 +67,7 @@ class Tape:
         self._dtypes = list(map(np.dtype, dtypes))
         self._bound: list[np.ndarray | None] = [None] * len(inputs)
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(self, arrays: Sequence[np.ndarray]) -> Outputs:
         addresses, bound = self._addresses, self._bound
         for k, array in enumerate(arrays):
             if array is not bound[k]:
@@ -62,7 +82,7 @@ class Tape:
                 for pause in self._pauses:
                     pause()
                     position = run(position, table, words)
-        return [block[part].reshape(shape) for part, shape in self._parts]
+        return Outputs(block, self._parts)
 
     def _assemble(self, steps: list[Step]) -> None:
         """Memory is used again as soon as it is free, while it is still in the cache."""

@@ -9,10 +9,12 @@ from pytensor.tensor import TensorVariable
 from scipy.linalg import qr
 
 from pymc_jm.density.graphs import Point, plain
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.labels import element_labels
 from pymc_jm.linking.program import Program
+from pymc_jm.linking.rewriting import simplified
 from pymc_jm.ml.classification import parameters_of
 
 type Values = dict[str, np.ndarray]
@@ -34,7 +36,7 @@ class Parameters:
         self.reported = own + derived
         self._shown = self.rvs + derived
         naturals = [plain(graph) for graph in model.replace_rvs_by_values(self._shown)]
-        self._natural = Program(model, self._values, naturals)
+        self._natural = Program(model, self._values, simplified(naturals))
         self._stored = Program(model, self.rvs, [stored_value(model, rv) for rv in self.rvs])
         at_origin = self.natural(target.origin)
         self.labels = {v.name: _labels(model, v, at_origin[v.name].shape) for v in self._shown}
@@ -140,4 +142,4 @@ class Objective:
 
     def evaluate(self, x: np.ndarray, u: Any = None) -> State:
         value, gradient = self.function(self.free.x(x))
-        return State(x, None, value, 0.0, x, gradient @ self.free.basis)
+        return State(x, None, [value, 0.0, x, gradient @ self.free.basis])

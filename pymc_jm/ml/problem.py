@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize
 
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.ml.integration.integral import Integral
 from pymc_jm.ml.integration.quadrature import Rule
 from pymc_jm.ml.parameters import Free, Objective
@@ -51,4 +52,4 @@ def polish(objective: Objective, y: np.ndarray, root: np.ndarray, tolerance: flo
 
     options = {"gtol": tolerance, "maxiter": 200}
     found = minimize(negated, np.zeros(len(y)), jac=True, method="BFGS", options=options)
-    return State(y + root @ found.x, None, -found.fun, 0.0, y)
+    return State(y + root @ found.x, None, [-found.fun])

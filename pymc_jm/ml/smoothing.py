@@ -12,7 +12,7 @@ import pytensor
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorVariable
 
-from pymc_jm.density.target import State
+from pymc_jm.density.state import State
 from pymc_jm.errors import ModelError
 from pymc_jm.ml.classification import parameters_of
 from pymc_jm.ml.information import curvature

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from pymc_jm.ops.kernel import INNER, JIT, Kernel, Shapes, Variables
+from pymc_jm.ops.kernel import INNER, JIT, Jitted, Kernel, Shapes, Variables
 
 type Array = np.ndarray
 
@@ -76,6 +76,20 @@ def _solve_transposed(root: Array, x: Array) -> None:
         for k in range(j + 1, len(x)):
             _add_product(x[j], -1.0, root[k, j], x[k])
         _multiply(x[j], root[j, j])
+
+
+@njit(**JIT)
+def solved(root: Array, x: Array) -> Array:
+    x = x.copy()
+    _solve(root, x)
+    return x
+
+
+@njit(**JIT)
+def solved_transposed(root: Array, x: Array) -> Array:
+    x = x.copy()
+    _solve_transposed(root, x)
+    return x
 
 
 @njit(**INNER)
@@ -252,8 +266,7 @@ def subject_gradients(
 ) -> tuple[Array, Array, Array, Array]:
     """Gradients with respect to each subject's (G t, W t), S, r and m, given that of u."""
     q, n = u.shape
-    pull_bar = u_bar.copy()  # of S'rh
-    _solve_transposed(root, pull_bar)
+    pull_bar = solved_transposed(root, u_bar)  # of S'rh
     posterior_bar = _precision_gradient(root, mean, u, u_bar, log_det_bar)
 
     scale_bar, shift_bar = np.empty((q, q)), np.zeros((q, n))
@@ -302,8 +315,7 @@ def carry_gradient(
     rate: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:
     """Gradients with respect to x, S, r, m and u. `y_bar` is the gradient with respect to y."""
-    u_bar = z_bar.copy()
-    _solve(root, u_bar)
+    u_bar = solved(root, z_bar)
     linear_bar, scale_bar, spread_bar, mean_bar = subject_gradients(
         u_bar,
         log_det_bar[0],
@@ -329,6 +341,20 @@ def carry_gradient(
             if j < len(x):
                 x_bar[j] += total
     return x_bar, scale_bar, spread_bar, mean_bar if prior_mean.size else np.empty((len(u), 0)), u_bar
+
+
+class Solve(Jitted):
+    """With `SolveTransposed`, all that is left of the carry and its gradient where x is held."""
+
+    __props__ = ()
+    function = staticmethod(solved)
+
+    def shapes(self, root: Any, x: Any) -> Shapes:
+        return [x.type.shape]
+
+
+class SolveTransposed(Solve):
+    function = staticmethod(solved_transposed)
 
 
 class Carry(Kernel):

@@ -15,7 +15,8 @@ from threadpoolctl import threadpool_limits
 from pymc_jm.density.carry import carry_at_modes
 from pymc_jm.density.effects import Variables, free_variables
 from pymc_jm.density.graphs import Point, plain, point_function
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.errors import DataError, ModelError, ResultError
 from pymc_jm.linking.program import Program
 from pymc_jm.memory import refuse_beyond_memory
@@ -282,8 +283,9 @@ def jump(target: Target, state: State, mixture: Mixture, rng: np.random.Generato
     candidates = mixture.draw(JUMPS, rng)
     proposal, *proposals = mixture.log_density(np.array([state.u, *candidates]))
     u, density = state.u, state.subject_density[:-1]
+    subjects = target.subjects_at(state, with_gradient=False)
     for new_u, new_proposal in zip(candidates, proposals, strict=True):
-        new_density = target.evaluate(state.x, new_u).subject_density[:-1]
+        new_density = subjects(new_u)[0][:-1]
         ratio = Ratio(new_density - density, 0.0, proposal - new_proposal)
         is_accepted = ratio.accepts(rng.random(len(density)))
         u = np.where(is_accepted, new_u, u)

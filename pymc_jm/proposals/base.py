@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 
 
 class Proposal:

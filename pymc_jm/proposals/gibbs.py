@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_jm.density.differences import root_across_kinks
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
 from pymc_jm.proposals.leapfrog import Boundaries, leapfrog_step, pulled_back, unlogged

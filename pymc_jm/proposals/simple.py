@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals.base import Proposal
 from pymc_jm.proposals.tuning import StepSize

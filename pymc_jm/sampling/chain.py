@@ -6,8 +6,9 @@ import numpy as np
 
 from pymc_jm.density.carry import carry_at_modes
 from pymc_jm.density.graphs import Point
+from pymc_jm.density.state import State
 from pymc_jm.density.structure.subjects import Probe
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.proposals import Proposal
 from pymc_jm.sampling import startup

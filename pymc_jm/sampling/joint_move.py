@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_jm.density.target import State
+from pymc_jm.density.state import State
 from pymc_jm.proposals import Hamiltonian
 from pymc_jm.proposals.tuning import StepSize, jittered
 from pymc_jm.sampling.parameter_move import ParameterMove

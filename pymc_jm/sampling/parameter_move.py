@@ -4,7 +4,8 @@ import copy
 
 import numpy as np
 
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.proposals import Proposal
 from pymc_jm.sampling.rule import Outcome, Ratio
 

@@ -7,7 +7,8 @@ import numpy as np
 from pymc_jm.density.carry import carry_at_modes
 from pymc_jm.density.differences import root_across_kinks
 from pymc_jm.density.newton import newton_step, shortened
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.sampling.subject_move import MissedDependence, SubjectMove
 
 JITTER = 0.5  # half of PyMC's own, as a log hazard adds up several parameters

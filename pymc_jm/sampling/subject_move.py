@@ -3,7 +3,8 @@
 import numpy as np
 from numba import njit
 
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.ops.kernel import JIT
 from pymc_jm.proposals.subject_proposals import add_langevin_terms, propose
 from pymc_jm.proposals.tuning import StepSize
@@ -51,8 +52,9 @@ class SubjectMove:
         self, state: State, rounds: int, rng: np.random.Generator, tune: bool
     ) -> tuple[State, Outcome]:
         root, mean = state.root, state.mean
-        now = _fields(state)
-        u, gradient, density, _ = now = tuple(map(np.array, now))
+        subjects = self.target.subjects_at(state)
+        fields = state.u, state.subject_density, state.subject_gradient, state.subject_jacobian
+        u, density, gradient, _ = now = tuple(map(np.array, fields))
         nonfinite = 0.0
         for _ in range(rounds):
             kicks, uniform = self.kick.size, rng.random((4, len(density) - 1))
@@ -60,34 +62,30 @@ class SubjectMove:
             moved, log_proposal, is_langevin = propose(
                 u, gradient, kicks, root, mean, self.population, noise, uniform, self.shares
             )
-            candidate = self.target.evaluate(state.x, moved)
-            if candidate.subject_density[-1] != density[-1] and np.isfinite(state.log_density):
-                raise MissedDependence(state, candidate)  # as by a step function, which a probe misses
-            new_gradient = candidate.subject_gradient
+            new_density, new_gradient, _ = new = tuple(subjects(moved))
+            if new_density[-1] != density[-1] and np.isfinite(state.log_density):
+                # As by a step function, which a probe misses.
+                raise MissedDependence(state, self.target.evaluate(state.x, moved))
             add_langevin_terms(log_proposal, is_langevin, kicks, u, gradient, moved, new_gradient)
-            chances, sums = _decide(*now, *_fields(candidate), log_proposal, uniform[3])
+            chances, sums = _decide(*now, moved, *new, log_proposal, uniform[3])
             nonfinite += sums[-1]
             if tune:
                 self.kick.update(np.where(is_langevin, chances, self.kick.goal))
         end = self.target.evaluate(state.x, u)
         if tune and (np.abs(end.subject_density - density) > ROUNDING * (1 + np.abs(density))).any():
-            raise MissedDependence(state, candidate)
+            raise MissedDependence(state, self.target.evaluate(state.x, moved))
         return end, Outcome._make([*sums[:-1], kicks.sum() / len(kicks), nonfinite])
-
-
-def _fields(state: State) -> tuple[Array, ...]:
-    return state.u, state.subject_gradient, state.subject_density, state.subject_jacobian
 
 
 @njit(**JIT)
 def _decide(
     u: Array,
-    gradient: Array,
     density: Array,
+    gradient: Array,
     jacobian: Array,
     new_u: Array,
-    new_gradient: Array,
     new_density: Array,
+    new_gradient: Array,
     new_jacobian: Array,
     log_proposal: Array,
     uniform: Array,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_jm.density.target import State
+from pymc_jm.density.state import State
 from pymc_jm.sampling.joint_move import JointMove
 from pymc_jm.sampling.parameter_move import ParameterMove
 from pymc_jm.sampling.rule import SKIPPED, Outcome

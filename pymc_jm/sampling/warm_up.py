@@ -7,7 +7,8 @@ import numpy as np
 
 from pymc_jm.density.carry import carry_at_modes, fisher_divergence, fit_carry
 from pymc_jm.density.graphs import Point
-from pymc_jm.density.target import Approximation, State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Approximation, Target
 from pymc_jm.proposals import Hamiltonian, Proposal
 from pymc_jm.sampling.subject_move import NORMAL_SHARES, ROBUST_SHARES, SubjectMove
 from pymc_jm.sampling.sweep import Schedule, Sweeper

@@ -33,10 +33,10 @@ def no_compiling():
         yield
 
 
-def assert_agrees(inputs, outputs, *arrays, simplifies=False):
+def assert_agrees(inputs, outputs, *arrays):
     with np.errstate(all="ignore"):
         expected = pytensor.function(inputs, outputs, mode=UNCHANGED, on_unused_input="ignore")(*arrays)
-    found = Program(MODEL, inputs, outputs, simplifies=simplifies)(*arrays)
+    found = Program(MODEL, inputs, outputs)(*arrays)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-13, strict=True)
 
@@ -100,7 +100,7 @@ def test_any_graph_of_array_operations_and_its_gradient(steps, shape):
     y = x = pt.dmatrix("x")
     for step in steps:
         y = step(y)
-    gradient = pt.grad(pt.sin(y).sum(), x)
+    gradient = pt.grad(pt.tanh(y).sum(), x)
     assert_agrees([x], [y, gradient], np.random.default_rng(0).normal(size=shape) / 4)
 
 
@@ -122,10 +122,10 @@ def test_it_follows_new_shapes_new_data_and_changes_in_place(no_compiling):
 def test_a_failed_check_gives_no_density_and_a_failed_assertion_raises(no_compiling):
     sd = pt.dscalar("sd")
     density = Program(MODEL, [sd], [pm.logp(pm.Normal.dist(0, sd), 0.0)])
-    assert density(np.array(-1.0)) == [-np.inf]
+    assert density(np.array(-1.0))[0] == -np.inf
     assert density(np.array(1.0))[0] == pytest.approx(-np.log(2 * np.pi) / 2)
     asserted = Program(MODEL, [sd], [pytensor.raise_op.Assert("negative")(sd, sd > 0)])
-    assert asserted(np.array(1.0)) == [1]
+    assert asserted(np.array(1.0))[0] == 1
     with pytest.raises(AssertionError, match="negative"):
         asserted(np.array(-1.0))
 

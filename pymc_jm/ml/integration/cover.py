@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_jm.density.modes import Subjectwise, find_modes, finite
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.state import State
+from pymc_jm.density.target import Target
 from pymc_jm.ml.integration.quadrature import Mixture
 
 type Array = np.ndarray
@@ -48,7 +49,7 @@ def as_function_of_u(target: Target, x: Array) -> Subjectwise:
 def _frame(target: Target, centre: State) -> Frame:
     assert target.effects
     origin = target.standardised(centre).T
-    units = (centre._replace(u=centre.u + unit[:, None]) for unit in np.eye(len(centre.u)))
+    units = (State(centre.x, centre.u + unit[:, None], centre.outputs) for unit in np.eye(len(centre.u)))
     root = np.stack([target.standardised(unit).T - origin for unit in units], axis=-1)
     return Frame(origin, root, target.effects.prior_precision > 0)
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_jm.density.carry import laplace_carry
+from pymc_jm.density.state import State
 from pymc_jm.density.structure.subjects import Probe, halves
-from pymc_jm.density.target import State, Target
+from pymc_jm.density.target import Target
 from pymc_jm.errors import ModelError
 from pymc_jm.ml.integration.cover import cover
 from pymc_jm.ml.integration.quadrature import MAX_VALUES, Mixture, Rule, evened
@@ -105,11 +106,14 @@ class Integral:
     def __call__(self, x: np.ndarray, rule: Rule) -> Integrated:
         target = self.target
         weights = np.empty((self.size(rule), target.shape[1]))
-        # The gradient comes with each node anyway, so the first watches for dependence at no cost.
+        # The first node fixes the carry, and its gradient watches for dependence.
         ignored = self._rng.random(target.shape[1]) < 0.5
-        for k, u in enumerate(self.points(rule)):
-            state = target.evaluate(x, u) if k else _separated(target, x, u, ignored)
-            weights[k] = state.subject_density[:-1]
+        points = self.points(rule)
+        state = _separated(target, x, next(points), ignored)
+        weights[0] = state.subject_density[:-1]
+        subjects = target.subjects_at(state, with_gradient=False)
+        for row, u in zip(weights[1:], points, strict=True):
+            row[:] = subjects(u)[0][:-1]
         weights += self._log_weights(rule)
         weights[np.isnan(weights)] = -np.inf
         # One array is turned in place from log weights to weights, as it can be large.
@@ -175,10 +179,7 @@ def _separated(target: Target, x: np.ndarray, u: np.ndarray, ignored: np.ndarray
     state = target.evaluate(x, u)
     if (np.abs(state.subject_gradient[:, ignored]) > 1e-8).any():
         point, values = target.origin | target.others.unpack(target.rest), target.effects.values
-        here, there = (
-            target.write(s._replace(effects=s.effects[: len(values)]), point)
-            for s in (state, target.evaluate(x, u + 0.1))
-        )
+        here, there = (target.write(s, point) for s in (state, target.evaluate(x, u + 0.1)))
         target.probe(Probe(here, {value.name: there[value.name] for value in values}))
         state = target.evaluate(x, u)
     return state

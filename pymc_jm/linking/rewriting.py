@@ -1,0 +1,32 @@
+"""The few of PyTensor's rewrites that linking needs."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch, local_remove_check_parameter
+from pytensor.compile import optdb
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter, MergeOptimizer, dfs_rewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.tensor.rewriting.blockwise import local_useless_unbatched_blockwise
+
+
+@cache
+def _tagged(*tags: str) -> GraphRewriter:
+    return optdb.query(RewriteDatabaseQuery(tags))
+
+
+def simplified(graphs: Sequence[Variable]) -> list[Variable]:
+    """In stable forms, such as softplus for log(1 + exp), and with no NaN from a switch's other side."""
+    copy = FunctionGraph(outputs=list(graphs), copy_inputs=False)
+    _tagged("lower_xtensor", "canonicalize", "stabilize").rewrite(copy)
+    return copy.outputs
+
+
+def prepare(graph: FunctionGraph, checks_bounds: bool) -> None:
+    """Make PyMC's checks what its own functions make them, and leave only plain tensor operations."""
+    check = local_check_parameter_to_ninf_switch if checks_bounds else local_remove_check_parameter
+    _tagged("lower_xtensor").rewrite(graph)
+    dfs_rewriter(check, local_useless_unbatched_blockwise).rewrite(graph)
+    MergeOptimizer().rewrite(graph)

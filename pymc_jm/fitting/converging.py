@@ -7,6 +7,7 @@ from functools import partial
 
 import pymc as pm
 import xarray as xr
+from pymc.sampling.mcmc import _quiet_logging
 
 from pymc_jm.errors import ConvergenceWarning, InterruptWarning, MemoryLimitError, ResultError, warn
 from pymc_jm.fitting.checkpoints import Checkpoint
@@ -44,7 +45,7 @@ def fit(
         built = twin
 
     fitter, stamp = Fitter(built.pymc, built.compiled), built.description
-    with description.stamped(built.pymc, stamp):
+    with description.stamped(built.pymc, stamp), _quiet_logging(bool(options.quiet)):
         if resume is None:
             built.rule.use(1)
             idata = _accurate(built, fitter, partial(_sample, built, fitter, draws, folder, options))
@@ -116,8 +117,7 @@ def _carried_on(
     chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
     if not (draws < MAX_DRAWS and ess * MAX_DRAWS / draws > convergence.MIN_ESS):
         return None
-    if not options.quiet:
-        logging.getLogger("pymc").info(f"Not converged after {draws} draws, so going on.")
+    logging.getLogger("pymc").info(f"Not converged after {draws} draws, so going on.")
     if "b" not in (options.var_names or fitter.default_names(chains, 2 * draws)):
         idata = idata.copy()
         idata["posterior"] = posterior.drop_vars("b", errors="ignore")

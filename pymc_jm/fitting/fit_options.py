@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from pymc.pytensorf import resolve_backend_compile_kwargs
 from pymc.util import get_random_generator
 
+from pymc_jm.errors import ResultError
 from pymc_jm.ops.backends import refuse_other_backends
 
 CHAINS = 4
@@ -33,6 +35,7 @@ class FitOptions:
     quiet: bool | None = None
     target_accept: float | None = None
     sweeps: int | None = None
+    executor: Executor | None = None
     others: Mapping[str, Any] = field(default_factory=dict)  # for `pm.sample` alone
 
     @classmethod
@@ -43,6 +46,8 @@ class FitOptions:
         own = {name: x for name, x in given.items() if name in names}
         options = cls(_recordable(random_seed), others=others, **own)
         refuse_other_backends(options.compile_kwargs, options.nuts_sampler)
+        if options.executor and (options.callback or options.trace is not None):
+            raise ResultError("Chains on an `executor` cannot reach a `callback` or a `trace` here.")
         return options
 
     @property

@@ -15,6 +15,7 @@ from pymc_jm.errors import InterruptWarning, ResultError, warn
 from pymc_jm.fitting.checkpoints import Checkpoint, Writer
 from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.recording import Recording, ReusableTrace
+from pymc_jm.fitting.remote import RemoteChains
 from pymc_jm.fitting.resuming import going_on, refuse_to_resume
 from pymc_jm.fitting.runs import (
     SURPLUS,
@@ -109,7 +110,7 @@ class Fitter:
         return idata
 
     def _warn_if_interrupted(
-        self, idata: xr.DataTree, recording: Recording, held: HeldInterrupts
+        self, idata: xr.DataTree, recording: Recording | RemoteChains, held: HeldInterrupts
     ) -> None:
         if recording.is_whole and not held.arrived:
             return
@@ -126,14 +127,17 @@ class Fitter:
         held: HeldInterrupts,
         *callbacks: Writer,
         goes_on: bool = False,
-    ) -> Recording:
-        recording = Recording(draws, self._with_defaults(draws, options, goes_on), held)
+    ) -> Recording | RemoteChains:
+        options = self._with_defaults(draws, options, goes_on)
+        if options.executor:
+            return RemoteChains(options.executor, self.model, draws, options)
+        recording = Recording(draws, options, held)
         recording.sample(self.model, *callbacks)
         return recording
 
     def _with_defaults(self, draws: int, options: FitOptions, goes_on: bool) -> FitOptions:
         chains = options.chain_count
-        cores = options.cores or min(chains, os.cpu_count() or 1)
+        cores = 1 if options.executor else options.cores or min(chains, os.cpu_count() or 1)
         names = options.var_names or self.default_names(chains, draws, options.tune)
         options = replace(options, chains=chains, cores=cores, var_names=names)
         self._refuse_too_large(draws, options)
@@ -155,6 +159,10 @@ class Fitter:
         """Bring each chain in the folder to `draws`. A folder that has enough is only read."""
         if options.nuts_sampler or options.trace is not None or isinstance(options.initvals, list):
             raise ResultError("`checkpoint` takes no `nuts_sampler`, `trace` or list of `initvals`.")
+        if options.executor:
+            raise ResultError(
+                "An `executor`'s workers may not see the `checkpoint` folder. Use `resume`."
+            )
         everyone = range(options.chain_count)
 
         def saved() -> dict[int, xr.DataTree]:

@@ -1,7 +1,6 @@
 """The few of PyTensor's rewrites that linking needs."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch, local_remove_check_parameter
 from pytensor.compile import optdb
@@ -12,7 +11,6 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.tensor.rewriting.blockwise import local_useless_unbatched_blockwise
 
 
-@cache
 def _tagged(*tags: str) -> GraphRewriter:
     return optdb.query(RewriteDatabaseQuery(tags))
 

@@ -6,6 +6,7 @@ folder. So the code goes into PyTensor's cache, under a fingerprint of all that 
 
 import hashlib
 import inspect
+import logging
 import pickle
 from collections.abc import Iterator
 from functools import cache
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Self
 
+from numba.core import event
 from numba.core.caching import CacheImpl
 from numba.extending import is_jitted
 from pytensor.link.numba.cache import NumbaPyTensorCacheLocator
@@ -59,12 +61,34 @@ def _globals_used(function: FunctionType) -> Iterator[str | bytes]:
             yield pickle.dumps(value)
 
 
+def _is_ours(function: FunctionType) -> bool:
+    """Ours are in modules that import these options."""
+    return function.__globals__.get("JIT") is JIT or function.__globals__.get("INNER") is INNER
+
+
 class _Locator(NumbaPyTensorCacheLocator):
     @classmethod
     def from_function(cls, py_func: FunctionType, py_file: str) -> Self | None:
-        """numba asks about every cached function. Ours are in modules that import these options."""
-        is_ours = py_func.__globals__.get("JIT") is JIT or py_func.__globals__.get("INNER") is INNER
-        return cls(py_func, py_file, fingerprint(py_func)) if is_ours else None
+        """numba asks about every cached function."""
+        return cls(py_func, py_file, fingerprint(py_func)) if _is_ours(py_func) else None
+
+
+class _Announcer(event.Listener):
+    """Says why the user is waiting. numba tells of no function that it finds in the cache."""
+
+    has_spoken = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        if not self.has_spoken and _is_ours(compiling.data["dispatcher"].py_func):
+            self.has_spoken = True
+            logging.getLogger("pymc").info(
+                "Compiling pymc_jm's kernels. Later runs find them in a cache."
+            )
+
+    def on_end(self, compiling: event.Event) -> None:
+        pass
 
 
 CacheImpl._locator_classes.insert(0, _Locator)
+ANNOUNCER = _Announcer()
+event.register("numba:compile", ANNOUNCER)

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from numba.core import caching
 
+from pymc_jm.ops import machine_code
 from pymc_jm.ops.kernel import JIT
 
 HELPER = """
@@ -90,3 +91,16 @@ def test_caching_needs_none_of_numbas_folders(source, monkeypatch):
     fresh_import().scaled(np.ones(1))
     (again := fresh_import().scaled)(np.ones(1))
     assert again.stats.cache_hits
+
+
+def test_compiling_is_announced_once_and_loading_never(source, caplog, monkeypatch):
+    def announcements():
+        caplog.clear()
+        monkeypatch.setattr(machine_code.ANNOUNCER, "has_spoken", False)
+        scaled = fresh_import().scaled
+        scaled(np.ones(1))
+        scaled(np.ones(1, np.float32))
+        return caplog.text.count("Compiling")
+
+    assert announcements() == 1
+    assert announcements() == 0

@@ -131,8 +131,8 @@ class Target:
 
     @property
     def subject_indices(self) -> list[np.ndarray]:
-        """For each of the subjects' factors, whose each term is."""
-        return [index.get_value(borrow=True) for index in self._indices]
+        """For each of the subjects' factors, whose each term is. These are copies."""
+        return [index.get_value() for index in self._indices]
 
     @subject_indices.setter
     def subject_indices(self, indices: list[np.ndarray]) -> None:

@@ -81,6 +81,10 @@ class Lowering:
         return None
 
     def _elementwise(self, node: Apply, inputs: list[Any]) -> Value | None:
+        if isinstance(
+            node.op, Elemwise
+        ):  # the gradient would miss a broadcast that the graph does not know
+            Elemwise._check_runtime_broadcast(node, list(map(_stand_in, inputs)))
         op = getattr(node.op, "scalar_op", node.op)
         rule = self._arithmetic.rule(op, [x.dtype for x in node.inputs], node.out.dtype)
         if rule is None:
@@ -102,6 +106,8 @@ class Lowering:
         return recorder.elementwise(Operation.LESS, zeros, allowed)
 
     def _product(self, left: Strided, right: Strided) -> Value:
+        if left.shape[-1] != right.shape[-2]:
+            raise ValueError(f"Matrices of shapes {left.shape} and {right.shape} have no product.")
         *batch, rows, inner = range(len(left.shape))
         if min(*left.shape[-2:], right.shape[-1]) <= THIN:
             pairs = left.shuffled([*batch, rows, inner, "x"]), right.shuffled([*batch, "x", rows, inner])
@@ -113,6 +119,8 @@ class Lowering:
 
     def _joined(self, pieces: list[Any], axis: int) -> Value:
         shapes = list(map(shape_of, pieces))
+        if len({own[:axis] + own[axis + 1 :] for own in shapes}) > 1:
+            raise ValueError(f"Arrays of shapes {shapes} cannot be joined along axis {axis}.")
         whole = list(shapes[0])
         whole[axis] = sum(own[axis] for own in shapes)
         out, start = self.recorder.empty(tuple(whole)), 0
@@ -156,5 +164,7 @@ class Lowering:
         return writes
 
 
-def _stand_in(value: Strided) -> np.ndarray:
-    return np.broadcast_to(0.0, value.shape)
+def _stand_in(value: Value) -> np.ndarray:
+    """An array of its shape, in the memory of one number."""
+    shape = shape_of(value)
+    return np.ndarray(shape, float, bytes(8), strides=(0,) * len(shape))

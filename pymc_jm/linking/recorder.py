@@ -114,7 +114,7 @@ class Recorder:
 
     def put(self, out: Strided, offsets: np.ndarray, value: Value, adds: bool) -> None:
         """Set, or add to, the elements at these offsets in its slot."""
-        view = out.at(offsets)
+        view, value = out.at(offsets), self.placed(value).broadcast(offsets.shape)
         if view and adds:
             self.loop(Operation.MULTIPLY_ADD, view, value, 1.0)
         elif view:

@@ -17,7 +17,8 @@ def attribute(target: Target, subject_index: Mapping[str, ArrayLike]) -> None:
     if not any((subject == NOBODY).any() for subject in target.subject_indices):
         return
     shapes = point_function(target.model, [factor.terms.shape for factor in factors])(target.origin)
-    for factor, subject, shape in zip(factors, target.subject_indices, shapes, strict=True):
+    indices = target.subject_indices
+    for factor, subject, shape in zip(factors, indices, shapes, strict=True):
         if (subject != NOBODY).all():
             continue
         name = factor.source.name
@@ -33,3 +34,4 @@ def attribute(target: Target, subject_index: Mapping[str, ArrayLike]) -> None:
             f"`subject_index={{{name!r}: index}}`, with the subject's position for each row, and "
             "write a Potential as an array of terms."
         )
+    target.subject_indices = indices

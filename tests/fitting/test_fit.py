@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from support import EVENT, assert_agree, joint, reject_every_move, trial
 
 import pymc_jm as jm
@@ -44,7 +45,9 @@ def test_posterior_has_the_public_names(idata):
 
 def test_draws_are_those_of_pm_sample(model, idata):
     plain = pm.sample(chains=4, step=jm.steps("b", model=model.pymc), model=model.pymc, **QUICK)
-    assert plain.posterior.equals(idata.posterior)
+    assert plain.posterior["b"].equals(idata.posterior["b"])
+    # PyMC's own trace transforms the stored values in other machine code, which rounds differently.
+    xr.testing.assert_allclose(plain.posterior.dataset, idata.posterior.dataset, rtol=1e-12, atol=1e-14)
     assert len(np.unique(idata.posterior["y_sigma"][:, -1])) == 4
 
 

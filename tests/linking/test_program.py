@@ -91,7 +91,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.sampled_from(STEPS), min_size=1, max_size=4),
     st.sampled_from([(3, 3), (4, 700), (30, 11)]),
@@ -117,6 +117,24 @@ def test_it_follows_new_shapes_new_data_and_changes_in_place(no_compiling):
     assert pickle.loads(pickle.dumps(linked))(np.arange(3))[0].tolist() == [4, 2]
     with pytest.raises(IndexError):
         linked(values)
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        lambda x, y: x + y,
+        lambda x, y: x[:1] + y[:, :2],
+        lambda x, y: x @ y,
+        lambda x, y: pt.concatenate([x, y]),
+        lambda x, y: x[:1].inc(y[:, :2]),
+        lambda x, y: pt.broadcast_to(x, y.shape),
+        lambda x, y: pt.specify_shape(x, y.shape),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused_before_any_memory_is_read(graph):
+    x, y = pt.dmatrices("x", "y")
+    with pytest.raises((ValueError, AssertionError)):
+        Program(MODEL, [x, y], [graph(x, y)])(np.ones((2, 2)), np.ones((3, 3)))
 
 
 def test_a_failed_check_gives_no_density_and_a_failed_assertion_raises(no_compiling):

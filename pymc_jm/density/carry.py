@@ -153,11 +153,11 @@ def _with_slopes(target: Target, x: Array, points: Array) -> Approximation:
     def change(k: int, step: float, point: int) -> Array:
         """In the subjects' densities at a point, as element k of the anchor moves."""
         if k < len(x):
-            state = target.evaluate(x + step * directions[k], us[point])
+            moved = target.subject_density(x + step * directions[k], us[point])
         else:
             rest = target.rest + step * np.eye(1, len(target.rest), k - len(x))[0]
-            state = target.given(still, rest).evaluate(x, us[point])
-        return state.subject_density[:-1] - densities[point]
+            moved = target.given(still, rest).subject_density(x, us[point])
+        return moved[:-1] - densities[point]
 
     def attempt(k: int, step: float) -> tuple[float, Array]:
         first = change(k, step, 0)

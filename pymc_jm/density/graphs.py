@@ -1,7 +1,9 @@
 """Searching, packing and evaluating PyTensor graphs."""
 
+import gc
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -44,6 +46,18 @@ def substitute(
         for old, new in replacements.items()
     }
     return graph_replace(list(graphs), typed, strict=False)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Rewriting leaves so many cycles that Python would search all its objects for them, in 0.3 s."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def interruptible[**P, T](function: Callable[P, T]) -> Callable[P, T]:

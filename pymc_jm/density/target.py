@@ -14,9 +14,9 @@ from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
-from pymc_jm.density.graphs import Point, depends_on, point_function
+from pymc_jm.density.graphs import Point, depends_on, point_function, uncollected
 from pymc_jm.density.scales import is_cholesky
-from pymc_jm.density.state import State
+from pymc_jm.density.state import SUBJECT_DENSITY, State
 from pymc_jm.density.structure.subjects import Probe, find_subject_indices, random_probes
 from pymc_jm.density.target_graph import Selection, TargetGraph
 from pymc_jm.errors import ModelError
@@ -42,6 +42,7 @@ class Approximation(NamedTuple):
 class Target:
     """The conditional of some variables, and of the effects that they carry, given the rest."""
 
+    @uncollected()
     def __init__(
         self,
         model: pm.Model,
@@ -84,7 +85,8 @@ class Target:
             inputs, terms = graph.with_carry_held(outputs)
             self._subjects = Program(model, inputs, terms, compile_kwargs)
             self._densities = Program(model, inputs, terms[:1], compile_kwargs)
-            self._programs += self._subjects, self._densities
+            self._forward = Program(model, graph.inputs, [outputs[SUBJECT_DENSITY]], compile_kwargs)
+            self._programs += self._subjects, self._densities, self._forward
             self._indices = graph.subject_indices
             self._probed_data: list[tuple] | None = None
             self.follow_data()
@@ -137,9 +139,8 @@ class Target:
     @subject_indices.setter
     def subject_indices(self, indices: list[np.ndarray]) -> None:
         for variable, index in zip(self._indices, indices, strict=True):
-            if not np.array_equal(
-                variable.get_value(borrow=True), index
-            ):  # a change means linking again
+            # A change means linking again.
+            if not np.array_equal(variable.get_value(borrow=True), index):
                 variable.set_value(index)
 
     def reset(self) -> None:
@@ -182,6 +183,10 @@ class Target:
         if u is None:
             return State(x, None, self._function(x, self.rest))
         return State(x, u, self._function(x, u, *self._context()))
+
+    def subject_density(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """That of `evaluate`, for about half the cost."""
+        return self._forward(x, u, *self._context())[0]
 
     def _context(self) -> tuple[np.ndarray, ...]:
         weighting = (self._included, self.weights) if self._is_weighted else ()

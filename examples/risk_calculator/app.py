@@ -7,11 +7,12 @@ It listens on this computer alone, and stores nothing that is typed into it.
 """
 
 import argparse
+import base64
 import io
 import warnings
 from typing import Any
 
-import matplotlib
+import matplotlib.pyplot as plt
 import pandas as pd
 from shiny import App, Inputs, reactive, render, req, run_app, ui
 
@@ -49,7 +50,7 @@ def page(tool: jm.ExportedModel) -> ui.Tag:
         for k, name in enumerate(names_in(tool, "subjects"))
     ]
     tables = [
-        ui.input_text_area(f"table_{k}", f"{name}: a row a line", ", ".join(columns) + "\n", rows=6)
+        ui.input_text_area(f"table_{k}", f"{name}, one on each line", ", ".join(columns) + "\n", rows=6)
         for k, (name, columns) in enumerate(pasted_tables(tool).items())
     ]
     sidebar = ui.sidebar(
@@ -60,7 +61,7 @@ def page(tool: jm.ExportedModel) -> ui.Tag:
         ui.input_action_button("calculate", "Calculate", class_="btn-primary"),
         width=340,
     )
-    outputs = ui.output_ui("messages"), ui.output_ui("risks"), ui.output_plot("figure", height="450px")
+    outputs = ui.output_ui("messages"), ui.output_ui("risks"), ui.output_ui("figure")
     return ui.page_sidebar(sidebar, *outputs, ui.pre(repr(tool)), title="Risk calculator")
 
 
@@ -110,6 +111,15 @@ def risk_table(tool: jm.ExportedModel, task: dict[str, Any], horizon: float) -> 
     )
 
 
+def figure_address(tool: jm.ExportedModel, task: dict[str, Any], horizon: float) -> str:
+    """The figure as a data URL. Shiny's own renderer would change its layout."""
+    figure = tool.plot_patient(PATIENT, horizon=horizon, draws=400, **task).viz["figure"].item()
+    figure.suptitle("Means, with 95% intervals")
+    figure.savefig(png := io.BytesIO(), dpi=100)
+    plt.close(figure)
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
 def calculator(tool: jm.ExportedModel) -> App:
     def server(inputs: Inputs) -> None:
         @reactive.calc
@@ -121,11 +131,7 @@ def calculator(tool: jm.ExportedModel) -> App:
                 try:
                     task, horizon = entries(tool, inputs), inputs.horizon()
                     table = risk_table(tool, task, horizon)
-                    figure = (
-                        tool.plot_patient(PATIENT, horizon=horizon, draws=400, **task)
-                        .viz["figure"]
-                        .item()
-                    )
+                    figure = figure_address(tool, task, horizon)
                 except (ValueError, pd.errors.ParserWarning) as error:
                     return {"messages": [str(error)]}
             slips = [str(w.message) for w in caught if issubclass(w.category, jm.DataWarning)]
@@ -144,9 +150,10 @@ def calculator(tool: jm.ExportedModel) -> App:
                 answer()["table"].to_html(index=False, classes="table w-auto", border=0, justify="left")
             )
 
-        @render.plot(alt="The patient's measurements, fitted trajectories and risks")
-        def figure() -> Any:
-            return answer().get("figure")
+        @render.ui
+        def figure() -> ui.Tag:
+            req("figure" in answer())
+            return ui.img(src=answer()["figure"], alt="Trajectories and risks", class_="img-fluid")
 
     return App(page(tool), server)
 
@@ -156,5 +163,5 @@ if __name__ == "__main__":
     parser.add_argument("file", help="from model.export")
     parser.add_argument("--port", type=int, default=8000)
     arguments = parser.parse_args()
-    matplotlib.use("agg")
+    plt.switch_backend("agg")
     run_app(calculator(jm.load(arguments.file)), host="127.0.0.1", port=arguments.port)

@@ -179,6 +179,8 @@ class Table:
             column = column.map(str, na_action="ignore").astype("category")
             self._refuse_disguised(name, column)
             refuse_lookalikes(column, f"Column {name!r} of `{self.name}`", is_factor=True)
+        if isinstance(column.cat.categories, pd.IntervalIndex | pd.DatetimeIndex | pd.PeriodIndex):
+            column = column.cat.rename_categories(str)  # as from `pd.cut`; a result stores them as text
         return column.cat.remove_unused_categories()
 
     def _refuse_dates(self, name: str, bad: Any) -> None:

@@ -13,6 +13,7 @@ import pymc as pm
 import pytest
 import xarray as xr
 from catalogue import CATALOGUE, LOGISTIC
+from export_format_1 import write as stored
 from format_1 import calls
 from support import LIMIT, as_result, joint, prior_point, trial
 
@@ -293,10 +294,65 @@ def test_a_format_1_result_exports_with_its_old_predictions(name, tmp_path):
     )
 
 
+def test_a_file_in_format_1_gives_its_models_answers():
+    tool, old = jm.load(stored.FOLDER / "tool.nc"), np.load(stored.FOLDER / "answers.npz")
+    np.testing.assert_allclose(
+        tool.baseline_hazard([1, 5])["death"].mean(SAMPLE), old["baseline"], rtol=0.005
+    )
+    for name, predict in ("risk", tool.predict_event), ("value", tool.predict_marker):
+        found = predict(random_seed=100, **stored.TASK, **stored.NEW)[name].mean(SAMPLE)
+        mean, sd = old[name]  # over 20 seeds
+        assert (np.abs(found - mean) < LIMIT * sd * np.sqrt(1 + 1 / 20) + writing.RISK_TOLERANCE).all()
+
+
+def other_case(name):
+    """What the catalogue lacks, on other data and mostly in days."""
+    visits, subjects = trial(100, seed=11)
+    visits["t"], subjects["end"] = (365 * visits["t"]).round(), (365 * subjects["end"]).round()
+    subjects["scan"] = 180 * np.ceil(subjects["end"] / 180)
+    subjects["band"] = pd.cut(subjects["age"], [0, 45, 55, 120])
+    death = "Surv(end, status == 'dead') ~ "
+    half = subjects.assign(start=0, stop=subjects["end"] // 2, dead=False, drug=0)
+    rows = pd.concat(
+        [
+            half,
+            half.assign(
+                start=half["stop"], stop=half["end"], dead=half["status"] == "dead", drug=half["id"] % 2
+            ),
+        ]
+    )
+    rows = rows[["id", "start", "stop", "dead", "drug"]]
+    line = {"y": "y ~ t + (t | id)"}
+    markers, event = {
+        "slope_and_shared": ({"y": "y ~ bs(t, df=3) + (t | id)"}, death + "slope(y) + shared(y)"),
+        "average_and_lag": (line, death + "average(y) + value(y, lag=200):arm + dose"),
+        "bernoulli_and_poisson": (
+            {
+                "sick": jm.Marker("sick ~ 1 + (1 | id)", "bernoulli"),
+                "count": jm.Marker("count ~ t + (1 | id)", "poisson"),
+            },
+            death + "value(sick) + value(count) + band",
+        ),
+        "sds_by_arm": ({"y": "y ~ t + (1 | gr(id, by=arm))"}, death + "value(y)"),
+        "grouped_times": (line, "Surv(scan, status == 'dead') ~ value(y)"),
+        "intervals": (
+            line,
+            jm.Event("Surv(start, stop, dead) ~ drug + value(y)", data=rows, knots=[700, 1400]),
+        ),
+        "events_alone": ({}, jm.Event(death + "ns(age, df=4) + dose", baseline="piecewise")),
+    }[name]
+    tables = {"visits": visits, "subjects": subjects, "time": "t", "subject": "id"}
+    return {"markers": markers, "events": {"death": event}, "correlate_markers": False} | tables
+
+
+OTHERS = ["slope_and_shared", "average_and_lag", "bernoulli_and_poisson", "sds_by_arm"]
+OTHERS += ["grouped_times", "intervals", "events_alone"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CATALOGUE if name != "own_family"])
+@pytest.mark.parametrize("name", [name for name in [*OTHERS, *CATALOGUE] if name != "own_family"])
 def test_every_family_association_and_kind_of_event(name, tmp_path):
-    arguments = CATALOGUE[name](100).arguments
+    arguments = CATALOGUE[name](100).arguments if name in CATALOGUE else other_case(name)
     model = jm.JointModel(**arguments)
     idata = some_draws(model)
     spec = model._spec

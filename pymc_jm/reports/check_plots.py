@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,7 +36,9 @@ def _pooled(
     figure = {"figsize": (max(SIZE[0] * columns, 6.5), SIZE[1] * rows), "layout": "constrained"}
     options = {"num_samples": min(50, sizes["chain"] * sizes["draw"]), **options}
     options["figure_kwargs"] = figure | options.get("figure_kwargs", {})
-    collection = getattr(arviz_plots, plot)(checks, var_names=name, backend="matplotlib", **options)
+    with warnings.catch_warnings():  # the other panels are what suits a binary marker
+        warnings.filterwarnings("ignore", ".*look binary")
+        collection = getattr(arviz_plots, plot)(checks, var_names=name, backend="matplotlib", **options)
     first = collection.get_target(name, {})
     grid = first.figure.add_gridspec(rows, columns)
     first.set_subplotspec(grid[0])

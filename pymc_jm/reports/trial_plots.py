@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_jm.reports.plots import SAMPLE, as_text, band, legend_below, new_panels
+from pymc_jm.reports.summary import check_probability
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -94,13 +95,20 @@ def _log_bands(axes: Any, curves: Mapping[str, xr.DataArray], dim: str, ci_prob:
 
     for k, (label, draws) in enumerate(curves.items()):
         lower, upper = draws.quantile([0.5 - ci_prob / 2, 0.5 + ci_prob / 2], SAMPLE)
-        axes.fill_between(draws[dim], lower, upper, color=f"C{k}", alpha=0.2, linewidth=0)
         middle = xr.ufuncs.exp(xr.ufuncs.log(draws).mean(SAMPLE))
-        axes.plot(draws[dim], middle, color=f"C{k}", label=as_text(label))
+        x, style = draws[dim].to_numpy(), {"color": f"C{k}", "label": as_text(label)}
+        if len(x) > 1 and x.dtype.kind in "iuf":
+            axes.fill_between(x, lower, upper, color=f"C{k}", alpha=0.2, linewidth=0)
+            axes.plot(x, middle, **style)
+        else:  # a factor's levels, or a lone value
+            levels = [as_text(_short(level)) for level in x.tolist()]
+            axes.vlines(levels, lower, upper, color=f"C{k}")
+            axes.plot(levels, middle, "o", **style)
+            axes.set_xlim(-0.5, len(levels) - 0.5)
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     if high < 4 * low:
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(6))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif high < 1000 * low:
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
@@ -119,7 +127,11 @@ def plot_baseline_hazard(
     collection, panels = new_panels("event", list(hazards), size, figure_kwargs)
     for axes, (name, (hazard, events, clock)) in zip(panels, hazards.items(), strict=True):
         strata = [dim for dim in hazard.dims if dim not in (*SAMPLE, "time")]
-        curves = {str(s): hazard.sel({dim: s}) for dim in strata for s in hazard[dim].to_numpy()}
+        curves = {
+            f"{hazard.attrs['strata']} = {s}": hazard.sel({dim: s})
+            for dim in strata
+            for s in hazard[dim].to_numpy()
+        }
         _log_bands(axes, curves or {"": hazard}, "time", ci_prob)
         rug = {"color": "black", "alpha": 0.4, "transform": axes.get_xaxis_transform()}
         axes.plot(events, np.full(len(events), 0.015), "|", **rug)
@@ -136,9 +148,10 @@ def plot_hazard_ratio(
     ratios: xr.DataArray, time_label: str, ci_prob: float, figure_kwargs: Mapping[str, Any]
 ) -> PlotCollection:
     """Along whichever of `value` and `time` is the longer, with a curve for each of the other."""
+    check_probability(ci_prob)
     event, term, against, held = (ratios.attrs[key] for key in ("event", "term", "against", "at"))
     collection, (axes,) = new_panels("event", [event], SIZE, figure_kwargs)
-    names = {"time": time_label, "value": term}
+    names = {"value": term, "time": time_label}
     along, other = sorted(names, key=lambda dim: -ratios.sizes[dim])
     curves = {
         f"{names[other]} = {_short(x)}": ratios.sel({other: x}) for x in ratios[other].data.tolist()

@@ -89,6 +89,7 @@ def plot_baseline_hazard(
         baseline, spells = event.baseline, event.spells
         times = np.linspace(baseline.first, baseline.last, 201)[1:]  # a Weibull's is 0 or infinite at 0
         hazard = baseline.hazard(posterior, times).assign_coords(time=times)
+        hazard.attrs["strata"] = ", ".join(event.formula.strata)
         clock = spec.cohort.time + ("" if spells.origin is None else ", since the last event")
         hazards[name] = hazard, spells.on_clock.event_times, clock
     return trial_plots.plot_baseline_hazard(hazards, ci_prob, figure_kwargs)

@@ -26,7 +26,7 @@ type Sums = Callable[[Values, Array], Mapping[str, Array]]
 type Summand = Callable[[Histories, Array], Sums]  # from a batch and its subjects' weights
 
 # The integral over the effects must be far more precise than the posterior, which narrows with size.
-MIN_PAIRS, SUBJECTS_PER_PAIR = 256, 10
+MIN_PAIRS, SUBJECTS_PER_PAIR = 256, 50
 
 
 class Population:

@@ -1,7 +1,7 @@
 """A compiled density, and its link to PyMC's point."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
+from pymc_jm.density.blocks import OF_STATE, OF_SUBJECTS, Block, Blocks
 from pymc_jm.density.effects import RandomEffects, Variables
 from pymc_jm.density.factors import refuse_nonfinite
 from pymc_jm.density.graphs import Point, depends_on, point_function, uncollected
@@ -37,6 +38,12 @@ class Approximation(NamedTuple):
     curvature: np.ndarray
     gradient: np.ndarray
     centre: np.ndarray
+
+    def of(self, subjects: slice) -> "Approximation":
+        q, n = self.centre.shape
+        slopes = np.ascontiguousarray(self.slopes.reshape(-1, 2 * q, n)[..., subjects])
+        others = (np.ascontiguousarray(array[..., subjects]) for array in self[4:])
+        return Approximation(*self[:3], slopes.reshape(-1, 2 * q * slopes.shape[2]), *others)
 
 
 class Target:
@@ -75,6 +82,7 @@ class Target:
         self._data = [
             v for v in read if isinstance(v, TensorSharedVariable) and v not in graph.subject_indices
         ]
+        self._shares, self._blocks = dict(graph.shares), Blocks([], 1, [])
         self._located = [v for v in model.value_vars if any(depends_on(g, [v]) for g in graph.located)]
         self._function = Program(model, graph.inputs, outputs, compile_kwargs)
         self._locate = Program(model, self._located, located, compile_kwargs)
@@ -120,6 +128,7 @@ class Target:
         if self._probed_data is not None:
             self.origin = self._initial_point(0)
         assert self.effects
+        self._blocks.forget()
         for program in self._programs:
             program.forget()
         self._probed_data = []  # so that data which are refused below are refused again
@@ -142,6 +151,7 @@ class Target:
             # A change means linking again.
             if not np.array_equal(variable.get_value(borrow=True), index):
                 variable.set_value(index)
+                self._blocks.forget()
 
     def reset(self) -> None:
         """Forget all that a chain or a search has learnt."""
@@ -182,15 +192,11 @@ class Target:
     def evaluate(self, x: np.ndarray, u: np.ndarray | None = None) -> State:
         if u is None:
             return State(x, None, self._function(x, self.rest))
-        return State(x, u, self._function(x, u, *self._context()))
+        return State(x, u, self._run(self._function, OF_STATE, x, u))
 
     def subject_density(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         """That of `evaluate`, for about half the cost."""
-        return self._forward(x, u, *self._context())[0]
-
-    def _context(self) -> tuple[np.ndarray, ...]:
-        weighting = (self._included, self.weights) if self._is_weighted else ()
-        return self.rest, *self.approximation, *weighting
+        return self._run(self._forward, OF_SUBJECTS, x, u)[0]
 
     def subjects_at(self, state: State, with_gradient: bool = True) -> Callable[[np.ndarray], Arrays]:
         """A function of u that holds the state's x, and so costs about half of `evaluate`.
@@ -198,8 +204,32 @@ class Target:
         It gives a `subject_density`, then any `subject_gradient` and `subject_jacobian`.
         """
         program = self._subjects if with_gradient else self._densities
-        x, context = state.x, (*self._context(), state.root, state.mean)
-        return lambda u: program(x, u, *context)
+        x, root, mean = state.x, state.root, state.mean
+        return lambda u: self._run(program, OF_SUBJECTS, x, u, root, mean)
+
+    def _run(
+        self, program: Program, joins: list, x: np.ndarray, u: np.ndarray, *held: np.ndarray
+    ) -> Arrays:
+        if self._blocks.blocks:
+            return self._blocks(program, joins, x, u, self.rest, self.approximation, *held)
+        weighting = (self._included, self.weights) if self._is_weighted else ()
+        return program(x, u, self.rest, *self.approximation, *weighting, *held)
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether it can be divided: a graph that PyTensor has compiled reads the whole cohort's data."""
+        return self._function.is_linked
+
+    def divide(self, blocks: Sequence[Block], divided: Collection[TensorVariable], threads: int) -> None:
+        """Sum over blocks from now on. The `divided` factors have a term for each subject."""
+        common = {
+            x: np.array(1 / len(blocks)) for s, x in self._shares.items() if blocks and s not in divided
+        }
+        self._blocks = Blocks(
+            [block._replace(data={**block.data, **common}) for block in blocks], threads, self._indices
+        )
+        if blocks:
+            self._function.forget()  # frees the whole cohort's memory
 
     def locate(self, point: Point) -> Arrays:
         """x at PyMC's point, and any carried effects' z and loading. Its rest holds from now on."""

@@ -1,7 +1,9 @@
 """The graph of the density that a step samples, or that is integrated, in chosen coordinates."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -74,6 +76,8 @@ class TargetGraph:
     ) -> None:
         self.effects, self._selection = effects, selection
         self.subject_indices: list[TensorVariable] = []
+        # By source, and under None for the Jacobians. Blocks of subjects share what they have in common.
+        self.shares: dict[Any, TensorVariable] = defaultdict(lambda: pytensor.shared(1.0))
         own = [model.rvs_to_values[rv] for rv in rvs]
         moving = own + (effects.values if effects else [])
         self.factors = selection.factors if selection else conditional_factors(model, moving)
@@ -102,7 +106,9 @@ class TargetGraph:
         ]
         self.is_logarithmic = self.own.repeat([c.is_logarithmic for c in scaled])
         self.located = [join(c.located for c in scaled)]
-        scale_jacobian = _total([] if selection else [c.log_jacobian for c in scaled])
+        scale_jacobian = (
+            _total([] if selection else [c.log_jacobian for c in scaled]) * self.shares[None]
+        )
 
         if effects:
             sums = self._carried_sums(model, effects, jacobians, point)
@@ -179,8 +185,10 @@ class TargetGraph:
             if jacobian.source in effects.rvs:
                 effect_jacobian += pt.atleast_2d(jacobian.terms.T).sum(0)
         outputs = [
-            _total(terms) + prior.sum() + log_det[0],
-            _total([j.terms for j in jacobians]) + log_scale + log_det[0],
+            _total([t.sum() * self.shares[f.source] for f, t in zip(data, terms, strict=True)])
+            + prior.sum()
+            + log_det[0],
+            _total([j.terms for j in jacobians]) * self.shares[None] + log_scale + log_det[0],
             by_subject,
             effect_jacobian,
             root,

@@ -44,7 +44,7 @@ def fit(
             description.refuse_to_continue(description.stored_description(earlier))
         built = twin
 
-    fitter, stamp = Fitter(built.pymc, built.compiled), built.description
+    fitter, stamp = Fitter(built), built.description
     with description.stamped(built.pymc, stamp), _quiet_logging(bool(options.quiet)):
         if resume is None:
             built.rule.use(1)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 from pymc.backends import NDArray
 from pymc.sampling.parallel import _initialize_multiprocessing_context
@@ -13,6 +12,7 @@ from pymc.step_methods import BlockedStep
 
 from pymc_jm.errors import InterruptWarning, ResultError, warn
 from pymc_jm.fitting.checkpoints import Checkpoint, Writer
+from pymc_jm.fitting.dividing import divide
 from pymc_jm.fitting.fit_options import FitOptions
 from pymc_jm.fitting.recording import Recording, ReusableTrace
 from pymc_jm.fitting.remote import RemoteChains
@@ -29,7 +29,8 @@ from pymc_jm.fitting.runs import (
 )
 from pymc_jm.interrupts import HeldInterrupts
 from pymc_jm.memory import refuse_beyond_memory
-from pymc_jm.model.extension import Compiled, subject_variables
+from pymc_jm.model.built import BuiltModel
+from pymc_jm.model.extension import subject_variables
 from pymc_jm.ops.backends import refuse_single_precision
 from pymc_jm.sampling.methods import MetropolisStep, steps
 
@@ -38,13 +39,14 @@ INTERPRETER = 250e6  # bytes that a worker needs for its imports, unless it is f
 
 
 class Fitter:
-    def __init__(self, model: pm.Model, compiled: Compiled) -> None:
+    def __init__(self, built: BuiltModel) -> None:
         refuse_single_precision()
-        self.model, self._cached = model, compiled
+        model = built.pymc
+        self.model, self._cached, self._built = model, built.compiled, built
         self._subjects, self._effects = (len(model.coords.get(d, ())) for d in ("subject", "effect"))
         self.was_interrupted = False
 
-    def _default_steps(self, options: FitOptions, searches: bool) -> Sequence[BlockedStep]:
+    def _default_steps(self, options: FitOptions, searches: bool, threads: int) -> Sequence[BlockedStep]:
         tuning: dict = {"target_accept": options.target_accept, "sweeps": options.sweeps}
         tuning = {name: x for name, x in tuning.items() if x is not None}
         compile_kwargs = options.compile_kwargs
@@ -56,6 +58,7 @@ class Fitter:
         for step in chosen:
             assert isinstance(step, MetropolisStep)
             step.searches = searches
+            divide(self._built, step.target, threads)
         return chosen
 
     def _trace(self, names: Sequence[str]) -> NDArray:
@@ -137,13 +140,16 @@ class Fitter:
 
     def _with_defaults(self, draws: int, options: FitOptions, goes_on: bool) -> FitOptions:
         chains = options.chain_count
-        cores = 1 if options.executor else options.cores or min(chains, os.cpu_count() or 1)
+        cores = 1 if options.executor else options.cores or os.cpu_count() or 1
+        threads = max(1, (options.cores or cores) // (1 if options.executor else chains))
         names = options.var_names or self.default_names(chains, draws, options.tune)
-        options = replace(options, chains=chains, cores=cores, var_names=names)
+        options = replace(options, chains=chains, cores=min(cores, chains), var_names=names)
         self._refuse_too_large(draws, options)
         if not options.has_own_sampler:
             # Without its effects, a chain cannot go on from where it was, only from near there.
-            step = self._default_steps(options, searches=not goes_on or "b" not in names)
+            step = self._default_steps(
+                options, searches=not goes_on or "b" not in names, threads=threads
+            )
             options = replace(options, step=step, target_accept=None, sweeps=None)
         if options.step is not None and options.trace is None:
             options = replace(options, trace=self._trace(names))

@@ -1,8 +1,10 @@
 """A graph as a function of arrays, with next to no compiling."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pymc as pm
@@ -23,6 +25,7 @@ from pymc_jm.ops.kernel import Jitted
 type Arrays = Sequence[np.ndarray]
 
 KEPT_TAPES = 4  # a target is read with no carry and with its own, whose shape may change at a refit
+_ONE_AT_A_TIME = threading.RLock()  # PyTensor's graphs and Ops are not safe in threads
 
 
 class Program:
@@ -43,12 +46,22 @@ class Program:
         self._shared = [v for v in graph_inputs(outputs, inputs) if isinstance(v, SharedVariable)]
         self._checks_bounds, self._options = model.check_bounds, compile_kwargs or {}
         is_random = any(not isinstance(v.type, TensorType) for v in self._shared)
-        self._is_linked = not (compile_kwargs or is_random)
+        self.is_linked = not (compile_kwargs or is_random)
+        self._cells = [variable.container.storage for variable in self._shared]
         self.forget()
+
+    def on(self, data: Mapping[Variable, np.ndarray]) -> Self:
+        """A twin for which some shared variables hold other data. It may run in another thread."""
+        twin = copy(self)
+        twin._graph = self._graph
+        twin._cells = [
+            [data[x]] if x in data else cell for x, cell in zip(self._shared, self._cells, strict=True)
+        ]
+        twin.forget()
+        return twin
 
     def forget(self) -> None:
         """Needed only after changing a shared variable's array in place."""
-        self._cells = [variable.container.storage for variable in self._shared]
         self._linked_cells = list(map(list, self._cells))
         self._tapes: dict[tuple, Callable[[Arrays], Arrays]] = {}
 
@@ -82,12 +95,12 @@ class Program:
         return compiled_exactly(inputs, self._graph.outputs, **self._options)
 
     def _link(self, arrays: Arrays) -> Callable[[Arrays], Arrays]:
-        if self._is_linked:
+        if self.is_linked:
             try:
-                with np.errstate(all="ignore"):
+                with _ONE_AT_A_TIME, np.errstate(all="ignore"):
                     return _linked(self._graph, arrays, [data for (data,) in self._cells])
             except VaryingShape:
-                self._is_linked = False
+                self.is_linked = False
         return lambda arrays: self._whole(*arrays)
 
 

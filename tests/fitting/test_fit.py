@@ -186,9 +186,14 @@ def test_fit_beyond_memory_is_refused_with_the_estimate(model):
         model.fit(10**9, var_names=["b"])
 
 
-def test_same_formulas_on_new_data_compile_nothing(idata):
+def test_new_data_formulas_and_priors_compile_nothing(idata):
+    visits, subjects = trial(45, seed=3)
+    markers = {"y": "y ~ ns(t, df=2) + arm + (t | id)", "z": "exp(y) ~ t + (1 | id)"}
+    events = {"death": "Surv(end, status == 'dead') ~ arm + value(y) + slope(y) + value(z)"}
+    priors = {"death_alpha": pm.StudentT.dist(4, sigma=0.3)}
     with numba.core.event.install_recorder("numba:compile") as compiled:
-        joint(*trial(45, seed=3)).fit(10, cores=1, compute_convergence_checks=False, **QUICK)
+        model = jm.JointModel(markers, events, visits=visits, subjects=subjects, time="t", priors=priors)
+        model.fit(10, cores=1, compute_convergence_checks=False, **QUICK)
     assert [event.data["dispatcher"] for _, event in compiled.buffer] == []
 
 

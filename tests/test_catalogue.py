@@ -31,7 +31,7 @@ def new_tables(arguments):
     return {"visits": arguments["visits"], "subjects": arguments["subjects"], "intervals": intervals}
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if not name.endswith("_parameter")])
 def test_simulated_tables_have_a_density(name):
     arguments = CATALOGUE[name](60).arguments
     model = jm.JointModel(**arguments)

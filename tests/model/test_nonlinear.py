@@ -1,5 +1,6 @@
 """Markers that follow a curve, against SciPy and curves that are written out by hand."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -25,6 +26,10 @@ NOISES = {
     "proportional": lambda m, v: stats.norm(m, v["y_sigma"] * m),
     "additive_proportional": lambda m, v: stats.norm(m, np.hypot(v["y_sigma"], v["y_cv"] * m)),
 }
+
+
+def quick(names, *chosen):
+    return [name if name in chosen else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def built(marker, terms="value(y)", visits=VISITS, subjects=SUBJECTS, **options):
@@ -55,28 +60,29 @@ def integral(function, start, stop, cuts=()):
     return sum((function(mid + half * nodes) * half * weights).sum(-1) for mid, half in pieces)
 
 
-def assert_hazard(model, point, values, feature, cuts=(), tolerance=1e-6):
-    """`feature` takes times of shape (subject, any)."""
+def assert_hazard(model, point, values, *features, cuts=(), tolerance=1e-6):
+    """Each of the `features` takes times of shape (subject, any)."""
     end = SUBJECTS[["end"]].to_numpy()
+    terms = list(zip(values["death_alpha"], features, strict=True))
 
     def log_hazard(t):
-        return values["death_intercept"] + values["death_alpha"][0] * feature(t) + 0 * t
+        return values["death_intercept"] + sum(alpha * feature(t) for alpha, feature in terms) + 0 * t
 
     expected = (SUBJECTS["status"] == "dead") * log_hazard(end)[:, 0]
     expected -= integral(lambda t: np.exp(log_hazard(t)), 0 * end, end, cuts)
     np.testing.assert_allclose(log_density(model, point, "death_likelihood"), expected, atol=tolerance)
-    assert np.ptp(values["death_alpha"][0] * feature(end)) > 100 * tolerance
+    assert all(np.ptp(alpha * feature(end)) > 100 * tolerance for alpha, feature in terms)
 
 
-@pytest.mark.parametrize("kind", ["value", "parameter"])
+@pytest.mark.parametrize("is_censored", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CURVES)
-def test_each_named_curve_and_noise(name, kind):
+def test_each_named_curve_and_noise(name, is_censored):
     function, noise, (*_, last) = CURVES[name]
-    limits = {"lower": 25, "upper": 45} if kind == "value" else {}
-    model = built(by_arm(name, noise, **limits), "value(y)" if limits else f"parameter(y, {last})")
+    limits = {"lower": 25, "upper": 45} if is_censored else {}
+    model = built(by_arm(name, noise, **limits), f"value(y) + parameter(y, {last})")
     point, values = prior_point(model)
     own = own_parameters(model, values)
-    assert_hazard(model, point, values, lambda t: function(t, **own) if limits else own[last])
+    assert_hazard(model, point, values, lambda t: function(t, **own), lambda t: own[last])
 
     y = VISITS["y"].to_numpy()
     m = function(VISITS["t"].to_numpy(), **{p: x[WHO, 0] for p, x in own.items()})
@@ -109,15 +115,16 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("term", FEATURES)
-def test_each_association(term):
-    model = built(by_arm("stein_fojo"), term)
+@pytest.mark.parametrize("terms", [list(FEATURES)[::2], list(FEATURES)[1::2]], ids=" + ".join)
+def test_each_association(terms):
+    model = built(by_arm("stein_fojo"), " + ".join(terms))
     point, values = prior_point(model)
     own = own_parameters(model, values)
-    assert_hazard(model, point, values, lambda t: FEATURES[term](t, own), cuts=[1])
+    features = [partial(FEATURES[term], own=own) for term in terms]
+    assert_hazard(model, point, values, *features, cuts=[1])
 
 
-@pytest.mark.parametrize("name", list(CURVES)[:3])
+@pytest.mark.parametrize("name", quick(list(CURVES)[:3], "generalised_stein_fojo"))
 def test_regrowth_is_when_the_curve_is_least(name):
     model = built(by_arm(name), "parameter(y, regrowth)")
     point, values = prior_point(model, y_shrink_beta_whitened__=np.array([4.0, 4]))
@@ -166,11 +173,32 @@ def test_effects_correlate_across_parameters_and_markers():
         model
     )
     point, v = prior_point(model)
-    v["death_alpha"], alpha = np.ones(1), v["death_alpha"]
-    assert_hazard(model, point, v, lambda t: v["b"][:, :3] @ alpha[:, None])
+    assert_hazard(model, point, v, *(lambda t, k=k: v["b"][:, [k]] for k in range(3)))
 
 
-@pytest.mark.parametrize("name", CURVES)
+def test_survival_to_entry_averages_over_the_curves():
+    marker = jm.Marker("y ~ exp(a) * exp(-exp(k) * t)", parameters={"a": "arm", "k": "1 + (1 | id)"})
+    event = jm.Event("Surv(entry, end, status == 'dead') ~ value(y)", baseline="exponential")
+    model = joint(VISITS, SUBJECTS, marker, event, effects_at="origin")
+    point, v = prior_point(model)
+    size, entry = (
+        np.exp(v["y_a_beta"][0] + v["y_a_beta"][1] * TREATED)[:, None],
+        SUBJECTS[["entry"]].values,
+    )
+
+    def log_survival(b):
+        curve = lambda t: size * np.exp(-np.exp(v["y_k_beta"] + b) * t)  # noqa: E731
+        hazard = lambda t: np.exp(v["death_intercept"] + v["death_alpha"] * curve(t))  # noqa: E731
+        return -integral(hazard, 0 * entry, entry)
+
+    scores = np.linspace(-8, 8, 161)
+    average = sum(0.1 * stats.norm.pdf(z) * np.exp(log_survival(z * v["random_sd"])) for z in scores)
+    expected = log_survival(v["b"]) - np.log(average)
+    np.testing.assert_allclose(log_density(model, point, "survival_to_entry"), expected, atol=1e-6)
+    assert np.abs(expected).max() > 1e-4
+
+
+@pytest.mark.parametrize("name", quick(CURVES, "generalised_stein_fojo", "emax"))
 def test_units_change_nothing(name):
     """At one point of the sampler's coordinates, only the measurements' Jacobians differ."""
     marker = jm.Marker(f"y ~ {name}(t)", "lognormal" if name != "emax" else "gaussian")

@@ -22,6 +22,8 @@ MAX_BLOCKS = 16  # four chains then fill 64 cores
 
 def divide(built: BuiltModel, target: Target, threads: int) -> None:
     """Have a target of the model sum over blocks, if the cohort is large."""
+    if not target.effects:
+        return
     blocks = (
         built.compiled(("blocks", built.spec.refinement), lambda: _blocks(built))
         if target.is_linked
@@ -41,7 +43,9 @@ def _blocks(built: BuiltModel) -> list[Block]:
     for chosen in np.array_split(np.arange(subjects), count):
         part, own = Histories.fitted(spec).take(chosen), copy(spec)
         own.cohort, own.spells, own.ids = part.cohort, part.spells, part.ids
-        model = build_model(own, Priors(built.priors.given, built.priors.choices), HazardRule(own))
+        model = build_model(
+            own, Priors(built.arguments["priors"] or {}, built.priors.choices), HazardRule(own)
+        )
         values = [variable.get_value(borrow=True) for variable in _data(built, model)]
         blocks.append(Block(slice(chosen[0], chosen[-1] + 1), dict(zip(variables, values, strict=True))))
     return blocks

@@ -1,6 +1,7 @@
 """What the priors imply for the data, and their log-density for a sensitivity analysis."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import arviz as az
@@ -90,7 +91,10 @@ class _PriorPredictor(Predictor):
             arrays[variable.name] = np.array(values, ndmin=variable.ndim + 2)
         coords, dims = coords_and_dims_for_inferencedata(model)
         self.prior = az.dict_to_dataset(arrays, coords=coords, dims=dims)
-        self._start(built.spec, self.prior[built.spec.parameter_names], rng, progressbar, False)
+        # Under many of these draws nobody could survive until entry, so nobody is required to.
+        spec = copy(built.spec)
+        spec.from_origin = False
+        self._start(spec, self.prior[spec.parameter_names], rng, progressbar, False)
 
     def _effects(self, batch: Histories, with_markers: bool) -> Iterator[np.ndarray]:
         return (draw_prior_effects(values, len(batch.ids), self.rng) for values in self.draws)

@@ -379,4 +379,4 @@ print(jm.load({str(path)!r}).predict_event(**tables, **{task})["risk"].mean().it
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     ours = model.predict_event(idata, **task, **new_patients())["risk"].mean()
-    assert float(printed.stdout) == pytest.approx(ours, abs=STEADY)
+    assert float(printed.stdout) == pytest.approx(ours.item(), abs=STEADY)

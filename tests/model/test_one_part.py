@@ -71,7 +71,9 @@ def test_each_simulates_and_refuses_what_needs_the_other(markers, events):
 
 @pytest.mark.slow
 def test_they_match_the_usual_packages(markers, events):
-    mixed = smf.mixedlm("y ~ t + arm", V.merge(S), groups="id", re_formula="t").fit(reml=False)
+    mixed = smf.mixedlm("y ~ t + arm", V.merge(S), groups="id", re_formula="t")
+    mixed = mixed.fit(reml=False, method="nm", maxiter=5000)  # its default optimisers fail here
+    assert mixed.converged
     ours = markers.fit_ml().values["y_beta"]
     np.testing.assert_allclose(ours, mixed.params[["Intercept", "t", "arm[T.b]"]], atol=1e-3)
 

@@ -1,6 +1,7 @@
 """The prior predictive check, and the log prior for power-scaling."""
 
 import arviz as az
+import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
@@ -47,7 +48,7 @@ def test_every_default_prior_can_be_checked(name):
     model = jm.JointModel(**CATALOGUE[name](60).arguments)
     checks = model.sample_prior_predictive(100, random_seed=1)
     assert not any(values.isnull().any() for values in checks["prior_predictive"].values())
-    model.plot_check(checks, "y")
+    plt.close(model.plot_check(checks, "y").viz["figure"].item())
 
 
 def test_the_log_prior_has_the_top_level_alone():

@@ -43,6 +43,13 @@ def test_events_alone_predict_their_closed_form(events):
     np.testing.assert_allclose(risk.squeeze(), -np.expm1((start - stop) * ratio), rtol=1e-6)
 
 
+def test_events_alone_are_sampled(events):
+    idata = events.fit(
+        100, tune=100, chains=1, quiet=True, random_seed=1, compute_convergence_checks=False
+    )
+    assert (idata.posterior["death_gamma"].std("draw") > 0).all()
+
+
 def test_a_marker_can_be_carried_forward_as_a_covariate():
     event = jm.Event("Surv(end, status == 'dead') ~ y", baseline="exponential", centre={"y": 0})
     model = jm.JointModel({}, {"death": event}, visits=V, subjects=S, time="t", subject="id")

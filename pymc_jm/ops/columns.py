@@ -82,7 +82,8 @@ def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: i
     """Rotate each subject's rows into as few as its design's rank, so that visits cost nothing."""
     count = np.bincount(subject, minlength=subjects)
     first = np.cumsum(count) - count
-    unit = np.where(design.any(axis=0), np.linalg.norm(design, axis=0), 1.0)
+    unit = np.sqrt(np.einsum("ij,ij->j", design, design))
+    unit[unit == 0] = 1
     most = np.clip(count.max(), 1, design.shape[1])
     short, short_y = np.zeros((most, subjects, design.shape[1])), np.zeros((most, subjects))
     residual = np.zeros(subjects)
@@ -90,11 +91,12 @@ def compress(design: np.ndarray, y: np.ndarray, subject: np.ndarray, subjects: i
     for visits in np.unique(count[count > 0]):
         who = np.flatnonzero(count == visits)
         rows = first[who, None] + np.arange(visits)
-        left, singular, _ = np.linalg.svd(design[rows] / unit, full_matrices=False)
+        own = design[rows]
+        left, singular, _ = np.linalg.svd(own / unit, full_matrices=False)
         kept = singular > 1e-13 * singular[:, :1]
         left *= kept[:, None, :]
         rotated = left.mT @ y[rows, None]
-        short[: left.shape[2], who] = (left.mT @ design[rows]).transpose(1, 0, 2)
+        short[: left.shape[2], who] = (left.mT @ own).transpose(1, 0, 2)
         short_y[: left.shape[2], who] = rotated[..., 0].T
         residual[who] = ((y[rows, None] - left @ rotated) ** 2).sum(axis=(1, 2))
         rank = max(rank, kept.sum(axis=1).max())

@@ -71,8 +71,9 @@ def plot_marker_check(
 ) -> PlotCollection:
     """`labels` are those of time and of the marker."""
     time_label, label = (as_text(own.replace("`", "")) for own in labels)
+    visuals = {"observed_dist": {}, **options.get("visuals", {})}  # ArviZ leaves it out beside a prior
     collection, (pooled, *others) = _pooled(
-        "plot_ppc_dist", checks, name, len(panels), {"kind": "ecdf", **options}
+        "plot_ppc_dist", checks, name, len(panels), {"kind": "ecdf", **options, "visuals": visuals}
     )
     pooled.set(title="All subjects and times", xlabel=label)
     if "kind" not in options:

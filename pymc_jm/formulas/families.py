@@ -66,6 +66,7 @@ class Family:
     working: Callable[[Array], Array] | None = None
     name: str = "custom"
     point_masses: ClassVar[tuple[float, ...]] = ()  # values with a probability, beside a density
+    largest_drawn: ClassVar[float] = np.inf  # of m, when measurements are simulated
     takes_limits: ClassVar[bool] = False
 
     @property
@@ -102,6 +103,10 @@ class Relative(CurveNoise):
 
     def on_scale_of_sigma(self, working: Array) -> Array:
         return np.log(np.abs(working))
+
+
+class Count(Family):
+    largest_drawn = 30.0  # a wide prior can give means for which NumPy cannot draw a count
 
 
 class Hurdle(Family):
@@ -259,7 +264,7 @@ def _counts() -> list[Family]:
         ),
     }
     return [
-        Family(
+        Count(
             *member,
             mean=mean,
             variance=variance,

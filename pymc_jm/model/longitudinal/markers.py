@@ -240,7 +240,7 @@ class MarkerModel:
             self._sampler = compile_graph(*graph, mode="FAST_COMPILE", return_updates=True)
         function, generators = self._sampler
         reseed_rngs(list(generators), int(rng.integers(2**63)))
-        return function(m, *arguments.values())
+        return function(np.minimum(m, self.family.largest_drawn), *arguments.values())
 
 
 def without_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -98,11 +98,14 @@ class LinearPredictor:
     def reported(self) -> list[Parameter]:
         return [self.beta, self.clustered.sd, self.grouped.sd]
 
+    @cached_property
+    def _whitening(self) -> np.ndarray:
+        return whitening(self.x)
+
     @property
     def flat(self) -> np.ndarray:
         """The coefficients that come nearest to `level` in every row."""
-        root = whitening(self.x)
-        return root @ (self.x @ root).mean(axis=0) * self.level
+        return self._whitening @ (self.x.mean(axis=0) @ self._whitening) * self.level
 
     @property
     def prior_unit(self) -> float:
@@ -112,7 +115,7 @@ class LinearPredictor:
     def add_parameters(self, priors: Priors) -> None:
         flat = hyperparameter(f"{self.beta.name}_mean", self.flat)
         text = f"Normal: flat at {self.level:.3g}, SD {5 * self.prior_unit:.3g} per orthonormal term"
-        priors.normal(self.beta, text, flat, self.prior_unit * whitening(self.x), 5)
+        priors.normal(self.beta, text, flat, self.prior_unit * self._whitening, 5)
         self.grouped.add_parameters(priors)
         # Each subject says about as much as one measurement of typical spread.
         weights = 1 / np.bincount(self.subject)[self.subject] / self.spread**2

@@ -131,6 +131,21 @@ def test_the_file_holds_no_id_and_no_subjects_value(planted, tmp_path):
     }
 
 
+@pytest.mark.parametrize("pattern", ["rounds of visits", "a heap"])
+def test_the_dates_of_grouped_times_are_nobodys(pattern, tmp_path):
+    visits, subjects = trial(202)
+    end = subjects["end"]
+    late = 2 * np.ceil(end / 2) + 0.02 * subjects["entry"]
+    subjects["end"] = late if pattern == "rounds of visits" else end.mask(end > 7, 8.0)
+    model = joint(visits, subjects)
+    tool = exported(model, some_draws(model, 4), tmp_path)
+    own = subjects["end"].drop_duplicates(keep=False)
+    ours, theirs = model._spec.grouping, tool._spec.grouping
+    assert own.isin([*ours.dates, *ours.opens]).any()
+    assert not np.isclose(numbers_in(tmp_path / "tool.nc")[:, None], own, rtol=1e-7, atol=0).any()
+    np.testing.assert_allclose([theirs.dates, theirs.opens], [ours.dates, ours.opens], atol=0.01)
+
+
 def new_patients():
     visits, subjects = trial(3, seed=7)
     subjects = subjects[["id", "entry", "arm", "age"]].assign(weight=[60, 75, 90], name="anonymous")

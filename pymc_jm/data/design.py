@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec
 from formulaic.parser.types import Factor
-from scipy.linalg import qr
 
 from pymc_jm.data.tables import Table
 from pymc_jm.errors import DataError, FormulaError
@@ -17,6 +16,7 @@ from pymc_jm.formulas.grammar import Call, Literal, Name, Tree, is_call, label, 
 from pymc_jm.formulas.syntax import added, factors_in, is_algebra, summands
 
 MAX_COLUMNS = 500
+CACHED_VALUES = 100_000
 
 
 class Design:
@@ -44,7 +44,7 @@ class Design:
             )
             values = self._values(frame, self.state)
             formula = Formula(added((sign, _by_label(term)) for sign, term in summands(tree)))
-            spec = ModelSpec(formula=formula, output="numpy", na_action="ignore")
+            spec = ModelSpec(formula=formula, output="pandas", na_action="ignore")
             if frozen:
                 for name, levels in frozen["levels"].items():
                     spec.encoder_state[name] = Factor.Kind.CATEGORICAL, {"categories": levels}
@@ -147,9 +147,18 @@ def splines_of(designs: Sequence[Design]) -> dict[str, dict]:
     return {call: kept for call, kept in states if call[:3] == "ns("}
 
 
+def _triangle(matrix: np.ndarray) -> np.ndarray:
+    """R of its QR decomposition, from as many rows at a time as stay in the cache."""
+    rows = max(CACHED_VALUES // max(1, matrix.shape[1]), 4 * matrix.shape[1])
+    triangle = matrix[:0]
+    for start in range(0, len(matrix), rows):
+        triangle = np.linalg.qr(np.vstack([triangle, matrix[start : start + rows]]), mode="r")
+    return triangle
+
+
 def whitening(matrix: np.ndarray) -> np.ndarray:
     """W such that the columns of matrix @ W are orthogonal, each with a mean square of one."""
-    triangle = np.linalg.qr(matrix, mode="r")
+    triangle = _triangle(matrix)
     return np.linalg.inv(triangle * np.sign(np.diagonal(triangle))[:, None] / np.sqrt(len(matrix)))
 
 
@@ -162,8 +171,9 @@ def refuse_collinear(matrix: np.ndarray, labels: Sequence[str], where: str) -> N
     """Name the first column that earlier ones determine."""
     if not matrix.size:
         return
-    lengths = np.linalg.norm(matrix, axis=0)
-    triangle = qr(matrix / np.where(lengths > 0, lengths, 1), mode="r")[0][: matrix.shape[1]]
+    triangle = _triangle(matrix)
+    lengths = np.linalg.norm(triangle, axis=0)
+    triangle = triangle / np.where(lengths > 0, lengths, 1)
     new = np.zeros(len(labels))
     new[: len(triangle)] = np.abs(np.diagonal(triangle))
     if len(dependent := np.flatnonzero(new < 1e-8)):

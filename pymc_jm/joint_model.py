@@ -163,6 +163,7 @@ class JointModel:
         resume: xr.DataTree | None = None,
         checkpoint: str | PathLike | None = None,
         checkpoint_seconds: float = 60,
+        executor: Executor | None = None,
         compute_convergence_checks: bool = True,
         **sample_kwargs: Any,
     ) -> xr.DataTree:
@@ -175,8 +176,11 @@ class JointModel:
         draws
             Per chain. By default 1,000. A new default run then goes on as its chains need, to as
             many as 8,000 draws.
-        chains, cores, tune, random_seed
+        chains, tune, random_seed
             As for `pm.sample`.
+        cores
+            By default, all. From 10,000 subjects on, the chains share out any that they leave spare.
+            With an `executor`, this many for each chain, and by default one. No draw depends on it.
         target_accept, sweeps
             As for `jm.steps`.
         resume
@@ -185,6 +189,9 @@ class JointModel:
         checkpoint, checkpoint_seconds
             A folder, to which each chain adds its new draws every `checkpoint_seconds`. The same
             call later goes on from there, until each chain has `draws`.
+        executor
+            Runs the chains, as a process pool or a Dask client's `get_executor()` can. The draws are
+            the same as without it.
         compute_convergence_checks
             Whether to check the chains.
         **sample_kwargs
@@ -214,7 +221,7 @@ class JointModel:
         --------
         >>> idata = model.fit(random_seed=1)
         """
-        run = {"chains": chains, "cores": cores, "tune": tune} | sample_kwargs
+        run = {"chains": chains, "cores": cores, "tune": tune, "executor": executor} | sample_kwargs
         options = FitOptions.of(random_seed, target_accept=target_accept, sweeps=sweeps, **run)
         folder = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds)
         checks = compute_convergence_checks is None or compute_convergence_checks

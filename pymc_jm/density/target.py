@@ -217,7 +217,7 @@ class Target:
 
     @property
     def is_linked(self) -> bool:
-        """Whether it can be divided: a graph that PyTensor has compiled reads the whole cohort's data."""
+        """Only then can it be divided, as PyTensor's own function reads the whole cohort's data."""
         return self._function.is_linked
 
     def divide(self, blocks: Sequence[Block], divided: Collection[TensorVariable], threads: int) -> None:

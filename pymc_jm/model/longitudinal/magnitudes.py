@@ -5,10 +5,11 @@ or any such function takes is about 1. In the logs of the sizes, those are linea
 solution changes with the units as the parameters do, and involves no fit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import least_squares
 
 from pymc_jm.formulas.expressions import columns_of, value_of
 from pymc_jm.formulas.grammar import Call, Name, Tree, is_call
@@ -22,6 +23,10 @@ ALIKE = "+", "-", "pmax", "pmin", "maximum", "minimum", "clip", "abs", "I"
 CUTS = "pmin", "pmax", "clip", "np.minimum", "np.maximum"
 COMPARISONS = "<", ">", "<=", ">=", "==", "!=", "between"
 POWERS = {"sqrt": 0.5, "square": 2}
+SPREAD = 0.5  # of a parameter between subjects, as a share of its size
+CENTRES = np.outer([1, -1], [1, 0.3, 0.1, 0.03, 0.01]).ravel()  # shares of its size, if it has a sign
+STARTS = 1, 0.5, -0.5  # of those shares, for least squares
+RIDGE = 1e-3  # holds a parameter of which the pooled measurements say nothing
 
 
 class Magnitude(NamedTuple):
@@ -44,6 +49,53 @@ def magnitudes(
     is_known = np.isclose(np.diagonal(inverse @ equations[:, :-1]), 1)
     found = zip(parameters, (-inverse @ equations[:, -1]).tolist(), is_known.tolist(), strict=True)
     return {name: Magnitude(size, known, analysis.per_log.get(name)) for name, size, known in found}
+
+
+class Rough(NamedTuple):
+    centre: float  # of a parameter's prior
+    value: float  # at which the sizes of associations are judged
+    prior_unit: float
+    spread: float  # between subjects
+    is_known: bool
+
+
+def rough_values(
+    sizes: Mapping[str, Magnitude], curve: Callable[[Mapping[str, float]], np.ndarray], y: np.ndarray
+) -> dict[str, Rough]:
+    """A log stands at its size. Any other parameter needs a sign, and may be far below its size.
+
+    Least squares on the pooled measurements gives both. Its prior takes only the nearest of `CENTRES`.
+    """
+    units = {name: own.per_log or float(np.exp(own.log_size)) for name, own in sizes.items()}
+    logs = {name: own.per_log * own.log_size for name, own in sizes.items() if own.per_log}
+    signed = [name for name in sizes if name not in logs]
+
+    def values(shares: np.ndarray) -> dict[str, float]:
+        return logs | {name: float(units[name] * x) for name, x in zip(signed, shares, strict=True)}
+
+    def misfit(shares: np.ndarray) -> np.ndarray:
+        return np.r_[(curve(values(shares)) - y) / (y.std() * np.sqrt(len(y))), RIDGE * (shares - 1)]
+
+    shares = np.ones(len(signed))
+    spreads = {name: SPREAD * unit for name, unit in units.items()}
+    starts = [start * shares for start in STARTS if signed and np.isfinite(misfit(start * shares)).all()]
+    if fits := [least_squares(misfit, start, max_nfev=100) for start in starts]:
+        fit = min(fits, key=lambda fit: round(fit.cost, 6))
+        shares = fit.x.round(4)  # so that the order of the rows cannot matter
+        # Subjects differ by no more than the measurements do.
+        for name, slope in zip(signed, np.linalg.norm(fit.jac, axis=0), strict=True):
+            spreads[name] = float(f"{min(SPREAD, 1 / slope):.2g}") * units[name]
+    centres = values(CENTRES[np.abs(shares[:, None] - CENTRES).argmin(axis=1)])
+    if not np.isfinite(curve(centres)).all():
+        listing = ", ".join(f"{name} = {centre:.3g}" for name, centre in centres.items())
+        raise ValueError(
+            f"it is undefined at some visits when {listing}. Write a parameter that must be positive as "
+            "`exp(name)`, and one between 0 and 1 as `expit(name)`."
+        )
+    return {
+        name: Rough(centres[name], value, SPREAD * units[name], spreads[name], sizes[name].is_known)
+        for name, value in values(shares).items()
+    }
 
 
 def _is_negation(call: Call) -> bool:

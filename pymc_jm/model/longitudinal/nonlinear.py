@@ -1,6 +1,6 @@
 """A trajectory that is a curve: an expression of time, and of parameters that are linear predictors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property, partial, reduce
 from operator import or_
 from typing import Any
@@ -18,7 +18,7 @@ from pymc_jm.formulas.grammar import Call, Literal, Name, Tree, is_call, unparse
 from pymc_jm.formulas.syntax import CurveTerms, added
 from pymc_jm.ml.integration.quadrature import sobol
 from pymc_jm.model.clusters import Clusters
-from pymc_jm.model.longitudinal.magnitudes import Magnitude, magnitudes
+from pymc_jm.model.longitudinal.magnitudes import Rough, magnitudes, rough_values
 from pymc_jm.model.longitudinal.predictors import LinearPredictor, Scale, breaks_of
 from pymc_jm.model.longitudinal.variation import Variation
 from pymc_jm.model.priors import Named, Priors
@@ -28,22 +28,20 @@ type Array = np.ndarray
 type Arrays = dict[str, Array]
 
 MAX_EXPONENT = 100.0  # exp saturates there, so that products and squares of a curve stay finite
-SPREAD = 0.5  # of a parameter between subjects, as a share of its size
-STARTS = 1, -1, 0.1, -0.1  # shares of its size, for a parameter whose sign is unknown
 ROUGH_DRAWS = 32
 
 
 class CurveParameter(LinearPredictor):
     """Nothing measures it directly, so its scale comes from the curve's `magnitudes`."""
 
-    magnitude: Magnitude
+    rough: Rough
 
     @property
     def prior_unit(self) -> float:
-        return SPREAD * (self.magnitude.per_log or np.exp(self.magnitude.log_size))
+        return self.rough.prior_unit
 
     def add_parameters(self, priors: Priors) -> None:
-        if not (self.magnitude.is_known or self.beta.name in priors.given):
+        if not (self.rough.is_known or self.beta.name in priors.given):
             raise FormulaError(
                 f"The curve does not say how large {self.name!r} is, so that parameter needs a prior, "
                 f"as in `priors={{{self.beta.name!r}: pm.Normal.dist(0, 1)}}`. If it only multiplies or "
@@ -56,7 +54,8 @@ class CurveParameter(LinearPredictor):
         if not len(self.z):
             return super().variation
         precision = self.z.T @ self.z / len(self.z)
-        return Variation(self.flat, self.spread**2 * np.linalg.inv(precision), np.nan, np.zeros(0))
+        beta = self.flat_at(self.rough.value)
+        return Variation(beta, self.spread**2 * np.linalg.inv(precision), np.nan, np.zeros(0))
 
 
 class Curve:
@@ -98,19 +97,20 @@ class Curve:
         self._design = Design(sum_of_inputs, rows, stored.get(name, {}).get("splines", {}))
         self.designs = [self._design]
         self._time_terms = TimeTerms(self.designs, cohort.time, self.span)
-        sizes = dict.fromkeys(terms.parameters, Magnitude(0.0, True, None))
-        scales = dict.fromkeys(terms.parameters, scale)
+        sizes = dict.fromkeys(terms.parameters, Rough(0.0, 0.0, 1.0, 1.0, True))
         if not cohort.is_outline:  # which has no rows, and needs no priors
             evaluate = partial(self._design.part, frame=rows.frame)
             with evaluating(unparse(terms.expression)):
-                sizes = magnitudes(terms.expression, list(terms.parameters), evaluate, measured)
-                scales = self._scales(sizes, self._input_values(rows.frame), measured)
+                found = magnitudes(terms.expression, list(terms.parameters), evaluate, measured)
+                curve = partial(self._value, inputs=self._input_values(rows.frame))
+                sizes = rough_values(found, curve, measured)
 
         self.by_name: dict[str, CurveParameter] = {}
         for own, own_terms in terms.parameters.items():
             common = rows, cohort, clusters, stored, f"{name}_{own}", own_terms
-            self.by_name[own] = predictor = CurveParameter(*common, first_effect, scales[own])
-            predictor.magnitude = sizes[own]
+            own_scale = Scale(sizes[own].centre, sizes[own].spread, measured)
+            self.by_name[own] = predictor = CurveParameter(*common, first_effect, own_scale)
+            predictor.rough = sizes[own]
             first_effect += len(predictor.effects)
         self.predictors = list(self.by_name.values())
         self.effects = np.concatenate([own.effects for own in self.predictors])
@@ -137,36 +137,6 @@ class Curve:
         if not len(frame):
             return dict.fromkeys(self._inputs, np.zeros(0))
         return {name: self._design.part(term, frame)[:, 0] for name, term in self._inputs.items()}
-
-    def _scales(self, sizes: Mapping[str, Magnitude], inputs: Arrays, y: Array) -> dict[str, Scale]:
-        """A log stands at its size. Any other parameter takes the best of `STARTS`."""
-        units = {name: own.per_log or np.exp(own.log_size) for name, own in sizes.items()}
-        levels = {
-            name: units[name] * (own.log_size if own.per_log else 1) for name, own in sizes.items()
-        }
-        signed = [name for name, own in sizes.items() if not own.per_log]
-
-        def curve(**changes: float) -> Array:
-            return self._value(levels | changes, inputs)
-
-        def misfit(name: str, level: float) -> float:
-            return np.nan_to_num(np.abs(curve(**{name: level}) - y).mean(), nan=np.inf)
-
-        for name in signed * 2:
-            candidates = units[name] * np.array(STARTS)
-            levels[name] = candidates[np.argmin([misfit(name, level) for level in candidates])]
-        if not np.isfinite(curve()).all():
-            values = ", ".join(f"{name} = {level:.3g}" for name, level in levels.items())
-            raise ValueError(
-                f"it is undefined at some visits when {values}. Write a parameter that must be positive "
-                "as `exp(name)`, and one between 0 and 1 as `expit(name)`."
-            )
-        spreads = {name: SPREAD * unit for name, unit in units.items()}
-        for name in signed:  # subjects differ by no more than the measurements do
-            step = 1e-4 * units[name]
-            slope = (curve(**{name: levels[name] + step}) - curve()) / step
-            spreads[name] = np.fmin(spreads[name], self.spread / np.sqrt((slope**2).mean()))
-        return {name: Scale(float(levels[name]), float(spreads[name]), y) for name in sizes}
 
     def describe(self) -> dict[str, Any]:
         parameters = {name: own.describe() for name, own in self.by_name.items()}

@@ -102,10 +102,9 @@ class LinearPredictor:
     def _whitening(self) -> np.ndarray:
         return whitening(self.x)
 
-    @property
-    def flat(self) -> np.ndarray:
-        """The coefficients that come nearest to `level` in every row."""
-        return self._whitening @ (self.x.mean(axis=0) @ self._whitening) * self.level
+    def flat_at(self, level: float) -> np.ndarray:
+        """The coefficients that come nearest to one level in every row."""
+        return self._whitening @ (self.x.mean(axis=0) @ self._whitening) * level
 
     @property
     def prior_unit(self) -> float:
@@ -113,7 +112,7 @@ class LinearPredictor:
         return self.spread
 
     def add_parameters(self, priors: Priors) -> None:
-        flat = hyperparameter(f"{self.beta.name}_mean", self.flat)
+        flat = hyperparameter(f"{self.beta.name}_mean", self.flat_at(self.level))
         text = f"Normal: flat at {self.level:.3g}, SD {5 * self.prior_unit:.3g} per orthonormal term"
         priors.normal(self.beta, text, flat, self.prior_unit * self._whitening, 5)
         self.grouped.add_parameters(priors)

@@ -176,6 +176,7 @@ def test_effects_correlate_across_parameters_and_markers():
     assert_hazard(model, point, v, *(lambda t, k=k: v["b"][:, [k]] for k in range(3)))
 
 
+@pytest.mark.slow
 def test_survival_to_entry_averages_over_the_curves():
     marker = jm.Marker("y ~ exp(a) * exp(-exp(k) * t)", parameters={"a": "arm", "k": "1 + (1 | id)"})
     event = jm.Event("Surv(entry, end, status == 'dead') ~ value(y)", baseline="exponential")
@@ -229,7 +230,7 @@ def test_a_curve_that_overflows_has_a_finite_density_and_gradient():
     assert all(np.isfinite(x).all() for x in found)
 
 
-@pytest.mark.parametrize("name", ["stein_fojo", "emax"])
+@pytest.mark.parametrize("name", quick(["stein_fojo", "emax"], "stein_fojo"))
 def test_a_scenario_accrues_from_the_landmark(name):
     """As a ratio for a tumour's size, and as a difference for a curve that adds."""
     model, function = built(by_arm(name)), CURVES[name][0]

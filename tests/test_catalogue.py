@@ -1,5 +1,6 @@
 """Every family, association and kind of event, with default settings, through every task."""
 
+import warnings
 from dataclasses import replace
 
 import arviz as az
@@ -12,6 +13,7 @@ from support import as_result, log_density, prior_point
 import pymc_jm as jm
 
 QUIETLY = {"progressbar": False, "random_seed": 1}
+FOUR_SKEWED_EFFECTS = "generalised_stein_fojo", "claret_bruno"  # a limit that docs/curves.md states
 
 
 def refitted(arguments, simulated):
@@ -65,7 +67,10 @@ def test_recovery_and_every_task(name):
     assert (alphas["mean"].abs() / alphas["sd"]).max() > 2
 
     every = slice(None, None, idata.posterior.sizes["draw"] // 25)
-    thinned = model.compute_log_likelihood(idata.isel(draw=every), progressbar=False)
+    with warnings.catch_warnings():
+        if name.startswith(FOUR_SKEWED_EFFECTS):
+            warnings.filterwarnings("default", "The integral over the random effects is accurate only")
+        thinned = model.compute_log_likelihood(idata.isel(draw=every), progressbar=False)
     assert thinned.log_likelihood["joint"].shape == (4, 25, len(arguments["subjects"]))
     assert np.isfinite(az.loo(thinned).elpd)
 

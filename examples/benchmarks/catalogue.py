@@ -401,7 +401,7 @@ def curve(name: str, kind: str, n: int) -> Case:
         term, alpha = "value(y)", 0.03
         death = trial.strike(lambda t: alpha * (function(t, **own) - 50))
     else:
-        term, alpha = f"parameter(y, {last})", 0.8 / sd
+        term, alpha = f"parameter(y, {last})", 1.5 / sd
         death = trial.strike(lambda t: 0.3 + alpha * (own[last] - mean))
     noisy, truth = NOISES[noise]
     measured = {"y": noisy(function(trial.times, **own), trial.rng.normal(size=trial.times.shape))}

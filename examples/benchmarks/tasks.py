@@ -56,7 +56,7 @@ def tasks(model: jm.JointModel, idata: object, arms: list[str], file: Path) -> d
         "standardised_survival": partial(model.standardised_survival, idata, TIMES, **DRAWS),
         "marginal_means": partial(model.marginal_means, idata, "albumin", TIMES, **DRAWS),
         "treatment_effect": partial(model.treatment_effect, idata, {"drug": arms}, TIMES, **DRAWS),
-        "forecast": partial(model.forecast, idata, 8, **DRAWS),
+        "forecast": partial(model.forecast, idata, 15, follow_up=12, **DRAWS),
         "simulate": partial(model.simulate, idata),
         "plot_patient": partial(model.plot_patient, idata, 1, landmark=2, **DRAWS),
         "export": partial(model.export, idata, file),

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +32,7 @@ _ONE_AT_A_TIME = threading.RLock()  # PyTensor's graphs and Ops are not safe in 
 class Program:
     """The outputs as a function of the inputs, which must be arrays of their variables' ranks.
 
-    It is linked again, in milliseconds, when an input's shape or a shared variable changes. PyTensor
+    It is linked again, in milliseconds, when a shape or a shared variable of integers changes. PyTensor
     compiles the whole graph instead if `compile_kwargs` ask for that, or if its shapes depend on values.
     """
 
@@ -43,11 +44,14 @@ class Program:
         compile_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._inputs, self._outputs = list(inputs), list(outputs)
+        self._are_floats = all(output.dtype == "float64" for output in outputs)
         self._shared = [v for v in graph_inputs(outputs, inputs) if isinstance(v, SharedVariable)]
         self._checks_bounds, self._options = model.check_bounds, compile_kwargs or {}
         is_random = any(not isinstance(v.type, TensorType) for v in self._shared)
         self.is_linked = not (compile_kwargs or is_random)
         self._cells = [variable.container.storage for variable in self._shared]
+        # Integers are built in, since most are indices. These can be replaced without linking again.
+        self._is_loaded = [getattr(variable, "dtype", None) == "float64" for variable in self._shared]
         self.forget()
 
     def on(self, data: Mapping[Variable, np.ndarray]) -> Self:
@@ -63,7 +67,7 @@ class Program:
     def forget(self) -> None:
         """Needed only after changing a shared variable's array in place."""
         self._linked_cells = list(map(list, self._cells))
-        self._tapes: dict[tuple, Callable[[Arrays], Arrays]] = {}
+        self._tapes: dict[tuple, Tape] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Addresses mean nothing in another process."""
@@ -75,13 +79,28 @@ class Program:
         except ValueError:
             is_current = False
         if not is_current:
-            self.forget()
+            self._follow_data()
         shapes = tuple([array.shape for array in arrays])
-        if (tape := self._tapes.get(shapes)) is None:
-            if len(self._tapes) == KEPT_TAPES:
-                del self._tapes[next(iter(self._tapes))]
-            tape = self._tapes[shapes] = self._link(arrays)
-        return tape(arrays)
+        if (tape := self._tapes.get(shapes) or self._link(shapes, arrays)) is None:
+            return self._whole(*arrays)
+        outputs = tape.run(arrays)
+        return outputs if self._are_floats else self._cast(outputs)
+
+    def _cast(self, outputs: Arrays) -> Arrays:
+        return [x.astype(v.dtype, copy=False) for x, v in zip(outputs, self._outputs, strict=True)]
+
+    def _follow_data(self) -> None:
+        changes = zip(self._cells, self._linked_cells, self._is_loaded, strict=True)
+        if not all(
+            new is old or (is_loaded and new.shape == old.shape) for (new,), (old,), is_loaded in changes
+        ):
+            self._tapes = {}
+        for tape in self._tapes.values():
+            tape.load(self._loaded())
+        self._linked_cells = list(map(list, self._cells))
+
+    def _loaded(self) -> Arrays:
+        return [data for (data,) in compress(self._cells, self._is_loaded)]
 
     @cached_property
     def _graph(self) -> FunctionGraph:
@@ -94,36 +113,43 @@ class Program:
         inputs = self._graph.inputs[: len(self._inputs)]
         return compiled_exactly(inputs, self._graph.outputs, **self._options)
 
-    def _link(self, arrays: Arrays) -> Callable[[Arrays], Arrays]:
-        if self.is_linked:
+    def _link(self, shapes: tuple, arrays: Arrays) -> Tape | None:
+        while self.is_linked:
             try:
                 with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-                    return _linked(self._graph, arrays, [data for (data,) in self._cells])
-            except VaryingShape:
-                self.is_linked = False
-        return lambda arrays: self._whole(*arrays)
+                    tape = _linked(
+                        self._graph, arrays, [data for (data,) in self._cells], self._is_loaded
+                    )
+            except VaryingShape:  # perhaps only with the data, as under a mask
+                self.is_linked, self._tapes = any(self._is_loaded), {}
+                self._is_loaded = [False] * len(self._shared)
+                continue
+            tape.load(self._loaded())
+            self._tapes = dict([*self._tapes.items(), (shapes, tape)][-KEPT_TAPES:])
+            return tape
+        return None
 
 
-def _linked(graph: FunctionGraph, arrays: Arrays, data: Arrays) -> Callable[[Arrays], Arrays]:
-    inputs = graph.inputs[: len(arrays)]
-    dtypes = [x.dtype if _is_for_kernels(graph, x) else "float64" for x in inputs]
-    samples = {Slot(x.size): np.asarray(x, dtype) for x, dtype in zip(arrays, dtypes, strict=True)}
-    given = [Strided.packed(slot, sample.shape) for slot, sample in samples.items()]
-    values: dict[Variable, Any] = dict(zip(graph.inputs, [*given, *data], strict=True))
+def _linked(graph: FunctionGraph, arrays: Arrays, data: Arrays, is_loaded: list[bool]) -> Tape:
+    inputs, shared = graph.inputs[: len(arrays)], graph.inputs[len(arrays) :]
+    values: dict[Variable, Any] = dict(zip(shared, data, strict=True))
+    examples, loaded = {}, []
+    for variable, array in zip(inputs, arrays, strict=True):
+        values[variable] = Strided.packed(slot := Slot(array.size), array.shape)
+        examples[slot] = np.asarray(array, variable.dtype if _is_for_kernels(graph, variable) else float)
+    lower = Lowering(examples)
+    for variable, array in compress(zip(shared, data, strict=True), is_loaded):
+        loaded.append(slot := Slot(array.size))
+        values[variable] = given = Strided.packed(slot, array.shape)
+        if array.ndim > 1 and not _is_for_kernels(graph, variable):
+            values[variable] = lower.recorder.copy(given)  # with its longest axis last
 
     def value(variable: Variable) -> Any:
         return variable.data if isinstance(variable, Constant) else values[variable]
 
-    lower = Lowering(samples)
     for node in graph.toposort():
         values.update(zip(node.outputs, lower(node, list(map(value, node.inputs))), strict=True))
-    tape = Tape(lower.recorder, list(samples), dtypes, list(map(value, graph.outputs)))
-    kinds = [output.dtype for output in graph.outputs]
-    return tape.run if set(kinds) <= {"float64"} else partial(_cast, tape, kinds)
-
-
-def _cast(tape: Tape, dtypes: list[str], arrays: Arrays) -> Arrays:
-    return [x.astype(dtype, copy=False) for x, dtype in zip(tape.run(arrays), dtypes, strict=True)]
+    return Tape(lower.recorder, examples, loaded, list(map(value, graph.outputs)))
 
 
 def _is_for_kernels(graph: FunctionGraph, variable: Variable) -> bool:

@@ -1,7 +1,7 @@
 """Recorded steps, given their memory and made ready to run."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, count, product
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_jm.linking.interpreter import CHUNK, OPERANDS, WIDTH, Operation, run
 from pymc_jm.linking.pointers import ARGUMENT_WORDS, RESULT_WORDS, array_address
-from pymc_jm.linking.recorder import KernelCall, Loop, PythonStep, Recorder, Step, Value, shape_of
+from pymc_jm.linking.recorder import KernelCall, Loop, Recorder, Step, Value, shape_of
 from pymc_jm.linking.strided import Slot, Strided, loops
 
 UNUSED = 0, 0, 0, 1  # an operand that looks side by side, and so is never copied
@@ -36,11 +36,19 @@ class Outputs(Sequence[np.ndarray]):
 
 
 class Tape:
-    """A function of arrays of fixed shapes. It reads them in place, and returns new float64 arrays."""
+    """A function of arrays of fixed shapes. It reads them in place, and returns new float64 arrays.
+
+    The steps that read only `data` are run once, by `load`.
+    """
 
     def __init__(
-        self, recorder: Recorder, inputs: Sequence[Slot], dtypes: Sequence[str], outputs: Sequence[Value]
+        self,
+        recorder: Recorder,
+        inputs: Mapping[Slot, np.ndarray],
+        data: Sequence[Slot],
+        outputs: Sequence[Value],
     ) -> None:
+        """`inputs` holds an example of each."""
         shapes = list(map(shape_of, outputs))
         ends = list(accumulate((int(np.prod(shape)) for shape in shapes), initial=0))
         self._size = ends[-1]
@@ -50,22 +58,36 @@ class Tape:
             recorder.loop(Operation.COPY, Strided.packed(block, shape)._replace(start=start), output)
 
         # In the table of addresses. Each slot's next place is for its owner, if a kernel made it.
-        self._places: dict[Slot, int] = defaultdict(count(2 * len(inputs) + 2, 2).__next__)
-        self._places.update((slot, 2 * k) for k, slot in enumerate([*inputs, block]))
+        self._places: dict[Slot, int] = defaultdict(count(2 * (len(inputs) + 1 + len(data)), 2).__next__)
+        self._places.update((slot, 2 * k) for k, slot in enumerate([*inputs, block, *data]))
         self._memory: dict[Slot, np.ndarray] = {}
         self._words: list[np.ndarray] = []
         self._rows: list[list[int]] = []
-        self._pauses: list[partial] = []
-        self._assemble(_needed(recorder.steps, block))
+        steps = _needed(recorder.steps, block)
+        varying = _varying(steps, {*inputs, block})
+        self._loading = self._assemble(
+            [step for step in steps if step.writes[0].slot not in varying], ()
+        )
+        rows = len(self._rows)
+        self._pauses = self._assemble(
+            [step for step in steps if step.writes[0].slot in varying], varying
+        )
 
         self._code = np.array(self._rows, dtype=np.int64)
         self._addresses = np.zeros(2 * len(self._places), dtype=np.int64)
         for slot in self._places.keys() & self._memory.keys():
             self._addresses[self._places[slot]] = self._memory[slot].ctypes.data
         self._spare = np.zeros(RESULT_WORDS + 3 * CHUNK)
-        self._start, *self._context = (x.ctypes.data for x in (self._code, self._addresses, self._spare))
-        self._dtypes = list(map(np.dtype, dtypes))
+        self._context = self._addresses.ctypes.data, self._spare.ctypes.data
+        self._start = self._code[rows].ctypes.data
+        self._dtypes = [example.dtype for example in inputs.values()]
         self._bound: list[np.ndarray | None] = [None] * len(inputs)
+
+    def load(self, data: Sequence[np.ndarray]) -> None:
+        self._data = [np.asarray(array, float, "C") for array in data]
+        for k, array in enumerate(self._data, start=len(self._bound) + 1):
+            self._addresses[2 * k] = array_address(array.ravel())
+        self._execute(self._code.ctypes.data, self._loading)
 
     def run(self, arrays: Sequence[np.ndarray]) -> Outputs:
         addresses, bound = self._addresses, self._bound
@@ -75,17 +97,21 @@ class Tape:
                 addresses[2 * k] = array_address(array.ravel())
         block = np.empty(self._size)
         addresses[2 * len(arrays)] = array_address(block)
-        table, words = self._context
-        position = run(self._start, table, words)
-        if self._pauses:
-            with np.errstate(all="ignore"):
-                for pause in self._pauses:
-                    pause()
-                    position = run(position, table, words)
+        self._execute(self._start, self._pauses)
         return Outputs(block, self._parts)
 
-    def _assemble(self, steps: list[Step]) -> None:
-        """Memory is used again as soon as it is free, while it is still in the cache."""
+    def _execute(self, position: int, pauses: list[partial]) -> None:
+        table, words = self._context
+        position = run(position, table, words)
+        if pauses:
+            with np.errstate(all="ignore"):
+                for pause in pauses:
+                    pause()
+                    position = run(position, table, words)
+
+    def _assemble(self, steps: list[Step], passing: Container[Slot]) -> list[partial]:
+        """Returns what Python does at each pause. `passing` memory is reused while in the cache."""
+        pauses = []
         last_use = {x.slot: step for step in steps for x in step.writes + step.reads}
         free: dict[int, list[np.ndarray]] = defaultdict(list)
         made_by_kernels: set[Slot] = set()
@@ -104,13 +130,16 @@ class Tape:
                 self._add_call(step)
                 made_by_kernels.update(x.slot for x in step.writes)
             else:
-                self._add_pause(step)
+                arrays = [x.within(self._memory[x.slot]) for x in step.reads + step.writes]
+                pauses.append(partial(step.function, *arrays))
+                self._add(Operation.PAUSE)
             for slot in slots:
-                if last_use[slot] is step and slot.scratch:
+                if last_use[slot] is step and slot.scratch and slot in passing:
                     free[slot.size].append(self._memory[slot])
                 elif last_use[slot] is step and slot in made_by_kernels:
                     self._add(Operation.RELEASE, 0, 0, self._places[slot])
         self._add(Operation.PAUSE)
+        return pauses
 
     def _add(self, *numbers: int) -> None:
         self._rows.append([*numbers, *[0] * (WIDTH - len(numbers))])
@@ -138,10 +167,13 @@ class Tape:
         for x, place in zip(call.writes, accumulate(map(len, call.results), initial=0), strict=False):
             self._add(Operation.RESULT, place, 0, self._places[x.slot])
 
-    def _add_pause(self, step: PythonStep) -> None:
-        arrays = [x.within(self._memory[x.slot]) for x in step.reads + step.writes]
-        self._pauses.append(partial(step.function, *arrays))
-        self._add(Operation.PAUSE)
+
+def _varying(steps: list[Step], slots: set[Slot]) -> set[Slot]:
+    """These, and all that follow from them. A kernel's results count too, as they are soon freed."""
+    for step in steps:
+        if isinstance(step, KernelCall) or any(x.slot in slots for x in step.reads):
+            slots.update(x.slot for x in step.writes)
+    return slots
 
 
 def _needed(steps: list[Step], block: Slot) -> list[Step]:

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from support import PYTHON_MODE, sample
+from support import sample
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, RandomWalk
@@ -24,21 +24,21 @@ def test_coupled_subjects(coupling):
         b = pm.Normal("b", shape=8)
         pm.Potential("tangle", coupling(b, pm.Normal("alpha")))
         with pytest.raises(jm.ModelError, match="'tangle' couples subjects"):
-            jm.steps(b, **PYTHON_MODE)
+            jm.steps(b)
 
 
 def test_correlated_prior_across_subjects():
     with pm.Model():
         b = pm.MvNormal("b", 0, cov=np.eye(4) + 1)
         with pytest.raises(jm.ModelError, match="'b' couples subjects"):
-            jm.RandomEffectsMetropolis(b, **PYTHON_MODE)
+            jm.RandomEffectsMetropolis(b)
 
 
 def test_coupling_that_shows_only_during_warm_up():
     with pm.Model():
         alpha, b = pm.Normal("alpha", 5, 0.1, initval=0), pm.Laplace("b", 0, 1, shape=6)
         pm.Potential("late", pt.switch(alpha > 3, -(b.sum() ** 2), 0))
-        step = jm.steps(b, **PYTHON_MODE)
+        step = jm.steps(b)
         with pytest.raises(jm.ModelError, match="'late' couples subjects"):
             sample(step)
 
@@ -48,14 +48,14 @@ def test_nonfinite_start(carried):
     with pm.Model():
         alpha, b = pm.Normal("alpha"), pm.Normal("b", shape=3)
         pm.Potential("survival", pt.log(alpha - 1) - b**2)
-        step = jm.steps(b, **PYTHON_MODE) if carried else jm.AssociationMetropolis(alpha, **PYTHON_MODE)
+        step = jm.steps(b) if carried else jm.AssociationMetropolis(alpha)
         with pytest.raises(jm.ModelError, match="'survival' is not finite"):
             sample(step)
 
 
 def test_negative_start_on_the_log_scale():
     with pm.Model():
-        step = jm.AssociationMetropolis(pm.Normal("alpha", -1), scale="log", **PYTHON_MODE)
+        step = jm.AssociationMetropolis(pm.Normal("alpha", -1), scale="log")
         with pytest.raises(jm.ModelError, match="log scale"):
             sample(step)
 
@@ -75,7 +75,7 @@ def test_negative_start_on_the_log_scale():
         (lambda: RandomWalk(0), "positive"),
         (lambda: jm.proposals.Independence(pm.Normal.dist()), "SciPy"),
         (
-            lambda: sample(jm.LogVarianceMetropolis("chol", proposal=GibbsVariance(), **PYTHON_MODE)),
+            lambda: sample(jm.LogVarianceMetropolis("chol", proposal=GibbsVariance())),
             "no conjugate draw",
         ),
     ],

@@ -4,7 +4,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from support import PYTHON_MODE
 
 import pymc_jm as jm
 from pymc_jm.density.carry import carry_at_modes, fit_carry
@@ -99,7 +98,7 @@ def joint_model(effects):
 )
 def test_carried_density(effects):
     model, names = joint_model(effects)
-    (step,) = jm.steps(names, model=model, **PYTHON_MODE)
+    (step,) = jm.steps(names, model=model)
     step.setup_chain(np.random.default_rng(0), 1, 0)
     point, _ = step.step(model.initial_point())
     target = step.target
@@ -141,7 +140,7 @@ def test_carried_density(effects):
 
 def test_subject_ratios_are_each_subjects_own():
     model, names = joint_model(non_centred)
-    step = jm.RandomEffectsMetropolis(names, model=model, **PYTHON_MODE)
+    step = jm.RandomEffectsMetropolis(names, model=model)
     before, after = np.random.default_rng(1).normal(size=(2, N, 2))
     ratio = step.ratio({"b": before, "alpha": 0.7}, {"b": after})
     logp = model.compile_logp(mode="FAST_COMPILE")
@@ -157,7 +156,7 @@ def test_conditional_holds_conditional_priors_and_dependent_bounds():
         pm.Normal("child", alpha, 1)
         pm.Normal("y", pm.Uniform("bounded", 0, alpha), observed=0.3)
         pm.Normal("unrelated")
-        step = jm.AssociationMetropolis([alpha], proposal=RandomWalk(), scale="log", **PYTHON_MODE)
+        step = jm.AssociationMetropolis([alpha], proposal=RandomWalk(), scale="log")
     assert {factor.source.name for factor in step.target.factors} == {"alpha", "child", "bounded", "y"}
     logp = model.compile_logp(mode="FAST_COMPILE")
     point = {"alpha_log__": 0.0, "child": 2.0, "bounded_interval__": 0.0, "unrelated": 0.0}
@@ -170,7 +169,7 @@ def test_conditional_holds_conditional_priors_and_dependent_bounds():
 def test_candidate_outside_the_support_is_rejected(scale, transform):
     with pm.Model():
         sd = pm.Uniform("sd", 0.5, 2, **transform)
-        step = jm.LogVarianceMetropolis([sd], proposal=RandomWalk(), scale=scale, **PYTHON_MODE)
+        step = jm.LogVarianceMetropolis([sd], proposal=RandomWalk(), scale=scale)
     assert step.ratio({"sd": 1}, {"sd": 1.5}).acceptance == pytest.approx(1)
     for outside in 0.2, 3.0, np.nan, np.inf:
         ratio = step.ratio({"sd": 1}, {"sd": outside})
@@ -187,7 +186,7 @@ def test_huge_curvature_in_one_direction_keeps_a_cholesky_factor():
 
 def distance_from_the_modes(model, anchor, x):
     """In posterior SDs at x, of the carry that was fitted at the anchor."""
-    target = jm.steps("b", model=model, **PYTHON_MODE)[0].target
+    target = jm.steps("b", model=model)[0].target
     u = np.zeros((1, N))
     target.approximation = carry_at_modes(target, np.array(anchor), target.evaluate(np.array(anchor), u))
     return np.abs(target.evaluate(np.array(x), u).subject_gradient).max()
@@ -218,7 +217,7 @@ def test_carry_is_exact_for_normal_subjects_whose_sd_differs_by_group():
     with pm.Model() as model:
         b = pm.Normal("b", 0, pm.HalfNormal("sd", shape=2)[np.arange(N) % 2], shape=N)
         pm.Normal("y", b[WHO], 0.3, observed=Y)
-    target = jm.steps(b, model=model, **PYTHON_MODE)[0].target
+    target = jm.steps(b, model=model)[0].target
     untouched = target.approximation
     fitted = fit_carry(target, np.zeros(2), np.random.default_rng(0).normal(size=(9, 1, N)))
     assert target.approximation is untouched
@@ -231,6 +230,6 @@ def test_one_subjects_invalid_sd_spoils_no_other_subject():
     with pm.Model() as model:
         b = pm.Normal("b", 1, 0.5, shape=N)
         pm.Normal("y", 0, b[WHO], observed=Y)
-    step = jm.RandomEffectsMetropolis(b, model=model, **PYTHON_MODE)
+    step = jm.RandomEffectsMetropolis(b, model=model)
     ratio = step.ratio({"b": np.ones(N)}, {"b": [-1, 1.1, 1.1, 1.1]})
     assert ratio.is_nonfinite.tolist() == [True, False, False, False]

@@ -137,6 +137,22 @@ def test_shapes_that_do_not_fit_are_refused_before_any_memory_is_read(graph):
         Program(MODEL, [x, y], [graph(x, y)])(np.ones((2, 2)), np.ones((3, 3)))
 
 
+def test_new_numbers_need_no_linking_and_a_mask_of_them_no_compiling(no_compiling):
+    x, y = pt.dvector("x"), pytensor.shared(np.ones((2, 3)))
+    density, masked = (
+        Program(MODEL, [x], [(x * pt.gammaln(y + 1)).sum(0)]),
+        Program(MODEL, [x], [x[y[0] > 2]]),
+    )
+    values = np.array([1.0, 2.0, 3.0])
+    assert density(values)[0].tolist() == [0, 0, 0]
+    assert masked(values)[0].tolist() == []
+    y.set_value(np.array([[2.0, 3, 4], [1, 1, 2]]))
+    with mock.patch.object(program, "Tape", side_effect=AssertionError):
+        for _ in range(2):
+            np.testing.assert_allclose(density(values)[0], values * np.log([2, 6, 48]))
+    assert masked(values)[0].tolist() == [2, 3]
+
+
 def test_a_failed_check_gives_no_density_and_a_failed_assertion_raises(no_compiling):
     sd = pt.dscalar("sd")
     density = Program(MODEL, [sd], [pm.logp(pm.Normal.dist(0, sd), 0.0)])

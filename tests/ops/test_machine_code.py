@@ -94,6 +94,8 @@ def test_caching_needs_none_of_numbas_folders(source, monkeypatch):
 
 
 def test_compiling_is_announced_once_and_loading_never(source, caplog, monkeypatch):
+    caplog.set_level("INFO", "pymc")
+
     def announcements():
         caplog.clear()
         monkeypatch.setattr(machine_code.ANNOUNCER, "has_spoken", False)

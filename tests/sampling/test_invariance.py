@@ -10,7 +10,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import stats
-from support import LIMIT, PYTHON_MODE
+from support import LIMIT
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Independence, RandomWalk
@@ -135,8 +135,8 @@ CASES = {
     "effects": (jm.RandomEffectsMetropolis, EFFECTS, {}, True),
     "joint": (joint_step, EFFECTS, {"sweeps": 1}, True),
 }
-# These are too slow in Python mode. A gradient's errors also take more moves to add up.
-COMPILED = {"joint", "effects", "alpha-carried"} | {c for c in CASES if "gradient" in c or "gibbs" in c}
+# A gradient's errors take more moves to add up.
+LONGER = {"joint", "effects", "alpha-carried"} | {c for c in CASES if "gradient" in c or "gibbs" in c}
 
 
 @cache
@@ -145,7 +145,7 @@ def frozen_step(case):
     model = tiny_model()
     point, data = simulate(np.random.default_rng(0))
     pm.set_data(data, model=model)
-    step = make(variables, model=model, **options, **({} if case in COMPILED else PYTHON_MODE))
+    step = make(variables, model=model, **options)
     step.setup_chain(np.random.default_rng(2), 70, 0)
     for _ in range(70):
         point, _ = step.step(point)
@@ -170,7 +170,7 @@ def drop_term(term, monkeypatch):
     monkeypatch.setattr(subject_move, "_decide", faulty)
 
 
-SLOW = COMPILED - {"joint"} | {"v-carried-natural", "chol-walk-log", "chol-walk-natural"}
+SLOW = LONGER - {"joint"} | {"v-carried-natural", "chol-walk-log", "chol-walk-natural"}
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ SLOW = COMPILED - {"joint"} | {"v-carried-natural", "chol-walk-log", "chol-walk-
 )
 def test_invariant_only_with_every_term(case, monkeypatch):
     step = frozen_step(case)
-    size = (3000, 6) if case in COMPILED else (1000, 3)
+    size = (3000, 6) if case in LONGER else (1000, 3)
     drift, movement = drift_and_movement(step, *size)
     assert drift < LIMIT
     assert movement > 0.3

@@ -6,7 +6,7 @@ import pymc as pm
 import pymc.dims as pmd
 import pytest
 from scipy import stats
-from support import PYTHON_MODE, assert_moments, reject_every_move, sample
+from support import assert_moments, reject_every_move, sample
 
 import pymc_jm as jm
 from pymc_jm.proposals import GibbsVariance, Proposal, RandomWalk
@@ -164,7 +164,7 @@ class UniformJump(Proposal):
 def test_own_proposal_respects_bounds_and_counts_rejections():
     with pm.Model("named"):
         p = pm.Beta("p", 2, 3)
-        idata = sample(jm.AssociationMetropolis([p], proposal=UniformJump(), **PYTHON_MODE), 3000)
+        idata = sample(jm.AssociationMetropolis([p], proposal=UniformJump()), 3000)
     assert_moments(idata.posterior["named::p"], 0.4, 0.2)
     outside = idata.sample_stats["named::p_nonfinite"].to_numpy()
     assert_moments(outside, 0.75, np.sqrt(0.75 * 0.25))
@@ -183,7 +183,7 @@ def test_step_function_of_the_effects(tune):
     with pm.Model():
         b = pm.Normal("b", shape=5, initval=np.ones(5))
         pm.Potential("bound", pm.math.switch(b > -1, 0, -np.inf).sum())
-        idata = sample(jm.steps(b, **PYTHON_MODE), 1000, tune=tune)
+        idata = sample(jm.steps(b), 1000, tune=tune)
     assert idata.posterior["b"].min() > -1
     assert_moments(
         idata.posterior["b"][..., 3], *np.array(stats.truncnorm.stats(-1, np.inf)) ** [1, 0.5]

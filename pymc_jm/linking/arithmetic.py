@@ -69,8 +69,10 @@ class Arithmetic:
         """For an operation with these input and output dtypes, if there is one."""
         if any(dtype.startswith("complex") for dtype in [*taken, given]):
             return None
-        if isinstance(op, ps.Cast):
-            return self._rules[ps.Identity] if np.can_cast(taken[0], given, "same_kind") else None
+        if isinstance(op, ps.Cast) and np.can_cast(taken[0], given, "same_kind"):
+            return self._rules[ps.Identity]
+        if isinstance(op, ps.Cast) and given.startswith("int"):
+            return partial(self._of, np.trunc)
         if given == "bool" and type(op) in self._logic:
             return self._logic[type(op)]
         if given == "bool" and isinstance(op, ps.Add):

@@ -47,6 +47,7 @@ def every_scalar_operation(x, y):
     binary = [pt.add, pt.sub, pt.mul, pt.true_div, pt.maximum, pt.minimum, pt.pow]
     binary += [pt.lt, pt.le, pt.gt, pt.ge, pt.eq, pt.neq]
     logic = [(x > 0) & (y > 0), (x > 0) | (y > 0), ~(x > 0), pt.switch(x > y, x, -y)]
+    logic.append(pt.switch(abs(x) < 100, x, 0).astype("int64"))
     powers = [x**k for k in (1.0, 2.0, 3.0, 4.0, -1.0, -2.0, 1.5)]
     return [f(x) for f in unary] + [f(x, y) for f in binary] + logic + powers
 

@@ -1,12 +1,8 @@
-"""How a fit's time and memory grow with subjects, cores and markers, and the wait for a first answer."""
+"""How a fit's time and memory grow with subjects, cores and markers."""
 
 import argparse
 import multiprocessing
-import os
 import resource
-import subprocess
-import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -14,8 +10,6 @@ from typing import Any
 from speed import measure
 from threadpoolctl import threadpool_limits
 from workloads import (
-    EXAMPLES,
-    PLAIN_MODELS,
     built_example,
     built_five_markers,
     on_its_own_graph,
@@ -59,15 +53,18 @@ def subjects() -> None:
 
 
 def cores() -> None:
-    model = built_example(*simulated_trial(5000), "spline")
-    model.fit(1, tune=0, chains=1, **QUIETLY)
-    for count, threads in (1, 1), (2, 1), (2, 8):
-        with threadpool_limits(threads):
+    """One chain by the clock, with a spare core and without."""
+    for subjects in 20_000, 100_000:
+        model, results = built_example(*simulated_trial(subjects), "spline"), []
+        model.fit(1, tune=0, chains=1, **QUIETLY)
+        for count in 1, 2:
             start = time.perf_counter()
-            model.fit(4000, chains=2, cores=count, **QUIETLY)
-        print(
-            f"{count} core(s), {threads} BLAS thread(s): {time.perf_counter() - start:.1f} s", flush=True
-        )
+            results.append(model.fit(20_000_000 // subjects, chains=1, cores=count, **QUIETLY).posterior)
+            print(
+                f"{subjects:,} subjects, {count} core(s): {time.perf_counter() - start:.1f} s",
+                flush=True,
+            )
+        print("the same draws:", results[0].equals(results[1]))
 
 
 def markers() -> None:
@@ -77,22 +74,8 @@ def markers() -> None:
             print(sampler, *measure(work, sampler, seeds=1), flush=True)
 
 
-def first_answer() -> None:
-    commands = {"README example": [EXAMPLES / "pbc.py"]}
-    commands |= {"plain_models.py pbc": [PLAIN_MODELS, "pbc"]} if PLAIN_MODELS.exists() else {}
-    for name, command in commands.items():
-        with tempfile.TemporaryDirectory() as folder:
-            caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
-            for state in "cold", "warm":
-                start = time.perf_counter()
-                subprocess.run(
-                    [sys.executable, *command], env=os.environ | caches, check=True, capture_output=True
-                )
-                print(f"{name}, {state}: {time.perf_counter() - start:.1f} s", flush=True)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (subjects, cores, markers, first_answer)}
+    parts = {part.__name__: part for part in (subjects, cores, markers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

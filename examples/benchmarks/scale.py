@@ -54,17 +54,13 @@ def subjects() -> None:
 
 def cores() -> None:
     """One chain by the clock, with a spare core and without."""
-    for subjects in 20_000, 100_000:
-        model, results = built_example(*simulated_trial(subjects), "spline"), []
-        model.fit(1, tune=0, chains=1, **QUIETLY)
-        for count in 1, 2:
-            start = time.perf_counter()
-            results.append(model.fit(20_000_000 // subjects, chains=1, cores=count, **QUIETLY).posterior)
-            print(
-                f"{subjects:,} subjects, {count} core(s): {time.perf_counter() - start:.1f} s",
-                flush=True,
-            )
-        print("the same draws:", results[0].equals(results[1]))
+    model, results = built_example(*simulated_trial(20_000), "spline"), []
+    model.fit(1, tune=0, chains=1, **QUIETLY)
+    for count in 1, 2:
+        start = time.perf_counter()
+        results.append(model.fit(1000, chains=1, cores=count, **QUIETLY).posterior)
+        print(f"{count} core(s): {time.perf_counter() - start:.1f} s", flush=True)
+    print("the same draws:", results[0].equals(results[1]))
 
 
 def markers() -> None:

@@ -43,6 +43,7 @@ class Arithmetic:
             ps.IsNan: lambda x: equal(equal(x, x), 0.0),
             ps.IsInf: lambda x: equal(of(Operation.ABSOLUTE, x), np.inf),
             ps.Abs: partial(of, Operation.ABSOLUTE),
+            ps.Clip: lambda x, low, high: of(Operation.MINIMUM, of(Operation.MAXIMUM, x, low), high),
             ps.Sigmoid: self._sigmoid,
             ps.Softplus: self._softplus,
         }

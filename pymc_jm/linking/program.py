@@ -12,7 +12,8 @@ import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.scalar import Cast
 from pytensor.tensor import TensorType
 from pytensor.tensor.shape import Shape, Shape_i
 
@@ -50,8 +51,13 @@ class Program:
         is_random = any(not isinstance(v.type, TensorType) for v in self._shared)
         self.is_linked = not (compile_kwargs or is_random)
         self._cells = [variable.container.storage for variable in self._shared]
-        # Integers are built in, since most are indices. These can be replaced without linking again.
-        self._is_loaded = [getattr(variable, "dtype", None) == "float64" for variable in self._shared]
+        # Integers are built in, since most are indices. Floats can be replaced without linking again.
+        whole = set(
+            ancestors([x for x in ancestors(outputs, inputs) if _is_cast_to_integers(x)], inputs)
+        )
+        self._is_loaded = [
+            getattr(x, "dtype", None) == "float64" and x not in whole for x in self._shared
+        ]
         self.forget()
 
     def on(self, data: Mapping[Variable, np.ndarray]) -> Self:
@@ -150,6 +156,11 @@ def _linked(graph: FunctionGraph, arrays: Arrays, data: Arrays, is_loaded: list[
     for node in graph.toposort():
         values.update(zip(node.outputs, lower(node, list(map(value, node.inputs))), strict=True))
     return Tape(lower.recorder, examples, loaded, list(map(value, graph.outputs)))
+
+
+def _is_cast_to_integers(variable: Variable) -> bool:
+    is_cast = variable.owner and isinstance(getattr(variable.owner.op, "scalar_op", None), Cast)
+    return bool(is_cast) and variable.dtype.startswith("int")
 
 
 def _is_for_kernels(graph: FunctionGraph, variable: Variable) -> bool:

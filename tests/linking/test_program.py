@@ -48,6 +48,7 @@ def every_scalar_operation(x, y):
     binary += [pt.lt, pt.le, pt.gt, pt.ge, pt.eq, pt.neq]
     logic = [(x > 0) & (y > 0), (x > 0) | (y > 0), ~(x > 0), pt.switch(x > y, x, -y)]
     logic.append(pt.switch(abs(x) < 100, x, 0).astype("int64"))
+    logic.append(pt.clip(x, -1.0, 1.5))
     powers = [x**k for k in (1.0, 2.0, 3.0, 4.0, -1.0, -2.0, 1.5)]
     return [f(x) for f in unary] + [f(x, y) for f in binary] + logic + powers
 
@@ -87,6 +88,7 @@ STEPS = [
     lambda x: x + pt.stack([x[0, 0], 1.0, x[2, 2]]).sum() + pt.diagonal(x).sum(),
     lambda x: pt.switch((x > 0).all(0) | (x > 2).any(), x, -x),
     lambda x: pt.broadcast_to(x[1], x.shape) * pt.ones_like(x) + x,
+    lambda x: pt.logaddexp(x, pt.special.softmax(x, axis=0)) - pt.logsumexp(x, axis=1, keepdims=True),
     lambda x: pt.cumsum(x, 0) / 10 - x.max(0),
     lambda x: x + TriangularFactor().apply(x[:3, :3].T / 100 + np.eye(3)).sum(),
 ]

@@ -14,7 +14,7 @@ from pymc_jm.data.design import Design, refuse_collinear, splines_of, whitening
 from pymc_jm.data.tables import Table
 from pymc_jm.formulas.syntax import Terms
 from pymc_jm.model.clusters import ClusterEffects, Clusters
-from pymc_jm.model.longitudinal.groups import GroupSDs
+from pymc_jm.model.longitudinal.group_sds import GroupSDs
 from pymc_jm.model.longitudinal.variation import Variation, rough_variation
 from pymc_jm.model.priors import Named, Parameter, Priors, hyperparameter
 from pymc_jm.ops.columns import ONE, Column, linear_sums, stacked

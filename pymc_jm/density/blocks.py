@@ -92,11 +92,8 @@ class Blocks:
         size = -(-len(jobs) // self.threads)
         first, *others = (jobs[start : start + size] for start in range(0, len(jobs), size))
         futures = [_pool(os.getpid(), len(others)).submit(run, share) for share in others]
-        try:
-            parts = run(first)
-        finally:  # even after an interrupt, as a tape must not be run twice at once
-            later = [part for future in futures for part in future.result()]
-        return Joined(parts + later, joins)
+        parts = run(first) + [part for future in futures for part in future.result()]
+        return Joined(parts, joins)
 
     def _divided(self, approximation: Any) -> list[Any]:
         """Kept for the last two, as a refit alternates between them."""

@@ -1,4 +1,4 @@
-"""Derivatives of the target's gradient, by finite differences: only one graph is compiled."""
+"""Derivatives of the target's gradient, by finite differences: kernels have no second derivatives."""
 
 from collections.abc import Callable
 from functools import partial

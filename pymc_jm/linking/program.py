@@ -52,12 +52,10 @@ class Program:
         self.is_linked = not (compile_kwargs or is_random)
         self._cells = [variable.container.storage for variable in self._shared]
         # Integers are built in, since most are indices. Floats can be replaced without linking again.
-        whole = set(
-            ancestors([x for x in ancestors(outputs, inputs) if _is_cast_to_integers(x)], inputs)
-        )
-        self._is_loaded = [
-            getattr(x, "dtype", None) == "float64" and x not in whole for x in self._shared
-        ]
+        casts = filter(_is_cast_to_integers, ancestors(outputs, inputs))
+        integers = set(ancestors(list(casts), inputs))
+        floats = {x for x in self._shared if getattr(x, "dtype", None) == "float64"} - integers
+        self._is_loaded = [x in floats for x in self._shared]
         self.forget()
 
     def on(self, data: Mapping[Variable, np.ndarray]) -> Self:
@@ -121,11 +119,10 @@ class Program:
 
     def _link(self, shapes: tuple, arrays: Arrays) -> Tape | None:
         while self.is_linked:
+            data = [array for (array,) in self._cells]
             try:
                 with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-                    tape = _linked(
-                        self._graph, arrays, [data for (data,) in self._cells], self._is_loaded
-                    )
+                    tape = _linked(self._graph, arrays, data, self._is_loaded)
             except VaryingShape:  # perhaps only with the data, as under a mask
                 self.is_linked, self._tapes = any(self._is_loaded), {}
                 self._is_loaded = [False] * len(self._shared)

@@ -1,5 +1,6 @@
 """Recorded steps, given their memory and made ready to run."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
@@ -65,13 +66,11 @@ class Tape:
         self._rows: list[list[int]] = []
         steps = _needed(recorder.steps, block)
         varying = _varying(steps, {*inputs, block})
-        self._loading = self._assemble(
-            [step for step in steps if step.writes[0].slot not in varying], ()
-        )
+        once = [step for step in steps if step.writes[0].slot not in varying]
+        always = [step for step in steps if step.writes[0].slot in varying]
+        self._loading = self._assemble(once, ())
         rows = len(self._rows)
-        self._pauses = self._assemble(
-            [step for step in steps if step.writes[0].slot in varying], varying
-        )
+        self._pauses = self._assemble(always, varying)
 
         self._code = np.array(self._rows, dtype=np.int64)
         self._addresses = np.zeros(2 * len(self._places), dtype=np.int64)
@@ -82,22 +81,24 @@ class Tape:
         self._start = self._code[rows].ctypes.data
         self._dtypes = [example.dtype for example in inputs.values()]
         self._bound: list[np.ndarray | None] = [None] * len(inputs)
+        self._lock = threading.Lock()  # two threads in one tape would free each other's arrays
 
     def load(self, data: Sequence[np.ndarray]) -> None:
-        self._data = [np.asarray(array, float, "C") for array in data]
-        for k, array in enumerate(self._data, start=len(self._bound) + 1):
-            self._addresses[2 * k] = array_address(array.ravel())
-        self._execute(self._code.ctypes.data, self._loading)
+        with self._lock:
+            self._data = [np.asarray(array, float, "C") for array in data]
+            for k, array in enumerate(self._data, start=len(self._bound) + 1):
+                self._addresses[2 * k] = array_address(array.ravel())
+            self._execute(self._code.ctypes.data, self._loading)
 
     def run(self, arrays: Sequence[np.ndarray]) -> Outputs:
-        addresses, bound = self._addresses, self._bound
-        for k, array in enumerate(arrays):
-            if array is not bound[k]:
-                bound[k] = array = np.asarray(array, self._dtypes[k], "C")
-                addresses[2 * k] = array_address(array.ravel())
-        block = np.empty(self._size)
-        addresses[2 * len(arrays)] = array_address(block)
-        self._execute(self._start, self._pauses)
+        addresses, bound, block = self._addresses, self._bound, np.empty(self._size)
+        with self._lock:
+            for k, array in enumerate(arrays):
+                if array is not bound[k]:
+                    bound[k] = array = np.asarray(array, self._dtypes[k], "C")
+                    addresses[2 * k] = array_address(array.ravel())
+            addresses[2 * len(arrays)] = array_address(block)
+            self._execute(self._start, self._pauses)
         return Outputs(block, self._parts)
 
     def _execute(self, position: int, pauses: list[partial]) -> None:

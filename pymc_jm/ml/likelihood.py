@@ -35,7 +35,7 @@ MAX_ITERATIONS = 500
 
 
 class MarginalLikelihood:
-    """A model's likelihood with each subject's random effects integrated out. It compiles once.
+    """A model's likelihood with each subject's random effects integrated out.
 
     Observed variables and the random effects' distribution are in it. The priors of all other
     variables are not.

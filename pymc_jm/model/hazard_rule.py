@@ -1,4 +1,4 @@
-"""The data of a model's hazard integrals, which can be refined without compiling again."""
+"""The data of a model's hazard integrals, which can be refined within the same graph."""
 
 from collections.abc import Callable, Mapping
 

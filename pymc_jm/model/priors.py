@@ -62,7 +62,7 @@ class Parameter(NamedTuple):
 
 
 def data(name: str, value: Any) -> TensorVariable:
-    """Numbers that compiled code reads at run time, so that new data need no compiling.
+    """Numbers that others can replace in the same graph.
 
     Unlike `pm.Data`, they are not copied into every result.
     """

@@ -1,6 +1,6 @@
 """A numba function and its gradient as nodes of a PyTensor graph.
 
-numba's time goes by the node, so one kernel in place of many small operations also compiles faster.
+A kernel takes arrays alone and returns new float64 arrays, so that `linking` can call it by its address.
 """
 
 from collections.abc import Callable, Sequence

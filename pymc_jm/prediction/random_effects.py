@@ -133,7 +133,7 @@ def _as_result(model: pm.Model, posterior: xr.Dataset, effects: list[Values]) ->
 
 @lru_cache(maxsize=4)
 def _sampler(model: pm.Model, effects: tuple[str, ...], variables: int) -> "EffectSampler":
-    """Kept so that `pm.set_data` needs no compiling. A model with more variables is another model."""
+    """Kept so that `pm.set_data` needs no new graph. A model with more variables is another model."""
     return EffectSampler(model, effects)
 
 

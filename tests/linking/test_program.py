@@ -1,6 +1,7 @@
 """A linked program against PyTensor's own Python for the same graph."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -175,6 +176,14 @@ def test_an_index_may_vary_and_so_may_a_shape():
         assert masked(np.arange(3.0) + place)[0].tolist() == [
             v for v in range(place, place + 3) if v > 1
         ]
+
+
+def test_threads_may_share_a_program():
+    x = pt.dmatrix("x")
+    linked = Program(MODEL, [x], [TriangularFactor().apply(x).sum()])
+    with ThreadPoolExecutor(4) as pool:
+        sums = pool.map(lambda k: float(linked(k * np.eye(60))[0]), range(1, 400))
+    assert list(sums) == [60 * k for k in range(1, 400)]
 
 
 def test_a_kernels_results_are_freed():

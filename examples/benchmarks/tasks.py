@@ -68,7 +68,7 @@ def one_size(number: int) -> dict[str, float]:
     source, schedule = build(*jm.datasets.pbc()), np.linspace(0, 10, visits)
     tables = source.simulate(source.fit_ml(), n_subjects=count, visit_times=schedule, random_seed=1)
     if levels > 1:
-        tables.subjects["site"] = (np.arange(count) % levels).astype(str)
+        tables.subjects["site"] = pd.Categorical(np.arange(count) % levels)
     seconds = {}
     model, seconds["JointModel"] = timed(partial(build, *tables))
     idata, seconds["fit"] = timed(partial(model.fit, 100, random_seed=1, **SAMPLING))

@@ -20,7 +20,7 @@ DEATH = "Surv(years, status == 'dead') ~ "
 FIT = {"cores": 1, "random_seed": 1, "progressbar": False}
 # What changes: the arguments of `JointModel`. The first is the README's model.
 FORMULAS = {
-    "the session's first": {"markers": BILIRUBIN, "events": {"death": DEATH + "sex + value(bili)"}},
+    "a new process": {"markers": BILIRUBIN, "events": {"death": DEATH + "sex + value(bili)"}},
     "other terms": {
         "markers": {"albumin": "albumin ~ year + age + drug + (year | id)"},
         "events": {"death": DEATH + "age + drug + value(albumin) + slope(albumin)"},

@@ -131,7 +131,7 @@ def test_gradient_proposal_has_no_ratio():
 
 def test_a_subject_with_an_undefined_or_infinite_ratio_is_rejected_and_counted():
     def fields(density):
-        return np.array([density[:-1]]), np.zeros((1, 4)), np.array(density), np.zeros(4)
+        return np.array([density[:-1]]), np.array(density), np.zeros((1, 4)), np.zeros(4)
 
     now, candidate = fields([0.0] * 5), fields([np.nan, np.inf, -np.inf, 1, 0])
     chances, sums = subject_move._decide(*now, *candidate, np.zeros(4), np.zeros(4))

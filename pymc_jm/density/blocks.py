@@ -22,10 +22,10 @@ type Join = Callable[[list[Array]], Array]
 
 
 class Block(NamedTuple):
+    """`data` is what some shared variables would hold for these subjects alone."""
+
     subjects: slice
-    data: Mapping[
-        TensorVariable, Array
-    ]  # what some shared variables would hold for these subjects alone
+    data: Mapping[TensorVariable, Array]
 
 
 def _densities(parts: list[Array]) -> Array:

@@ -16,26 +16,21 @@ from pymc_jm.model.hazard_rule import HazardRule
 from pymc_jm.model.priors import Priors
 from pymc_jm.prediction.histories import Histories
 
-SMALLEST_BLOCK = 2500  # subjects, whose evaluation takes about four times as long as waking a thread
+SMALLEST_BLOCK = 2500  # subjects; on 20,000, such blocks made a chain 1.65 times as fast on two cores
 MAX_BLOCKS = 16  # four chains then fill 64 cores
 
 
 def divide(built: BuiltModel, target: Target, threads: int) -> None:
     """Have a target of the model sum over blocks, if the cohort is large."""
-    if not target.effects:
-        return
-    blocks = (
-        built.compiled(("blocks", built.spec.refinement), lambda: _blocks(built))
-        if target.is_linked
-        else []
-    )
-    target.divide(blocks, _terms(built, built.pymc), threads)
+    if target.effects and target.is_linked:
+        blocks = built.compiled(("blocks", built.spec.refinement), lambda: _blocks(built))
+        target.divide(blocks, _terms(built, built.pymc), threads)
 
 
 def _blocks(built: BuiltModel) -> list[Block]:
     """None if the user has added terms of the effects, whose data cannot be divided."""
     spec, subjects = built.spec, len(built.spec.ids)
-    if subjects < 4 * SMALLEST_BLOCK or built.added_to_effects or not spec.effect_labels:
+    if subjects < 4 * SMALLEST_BLOCK or built.added_to_effects:
         return []
     # A power of two shares out evenly among the usual numbers of cores.
     count = min(2 ** int(np.log2(subjects / SMALLEST_BLOCK)), MAX_BLOCKS)

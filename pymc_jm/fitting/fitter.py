@@ -140,10 +140,13 @@ class Fitter:
 
     def _with_defaults(self, draws: int, options: FitOptions, goes_on: bool) -> FitOptions:
         chains = options.chain_count
-        cores = 1 if options.executor else options.cores or os.cpu_count() or 1
-        threads = max(1, (options.cores or cores) // (1 if options.executor else chains))
+        if options.executor:  # each chain has a worker, with `cores` of its own
+            processes, threads = 1, options.cores or 1
+        else:
+            cores = options.cores or os.cpu_count() or 1
+            processes, threads = min(cores, chains), max(1, cores // chains)
         names = options.var_names or self.default_names(chains, draws, options.tune)
-        options = replace(options, chains=chains, cores=min(cores, chains), var_names=names)
+        options = replace(options, chains=chains, cores=processes, var_names=names)
         self._refuse_too_large(draws, options)
         if not options.has_own_sampler:
             # Without its effects, a chain cannot go on from where it was, only from near there.

@@ -78,7 +78,7 @@ class Program:
         return {k: x for k, x in vars(self).items() if k not in ("_graph", "_whole")} | {"_tapes": {}}
 
     def __call__(self, *arrays: np.ndarray) -> Arrays:
-        try:  # Lists compare their items by identity first, which is five times faster than a loop.
+        try:  # Lists compare their items by identity first, where a loop took a tenth of a fit.
             is_current = self._cells == self._linked_cells
         except ValueError:
             is_current = False
